@@ -1,0 +1,65 @@
+"""Apply a float64 function of plain arrays to scalars, NumPy, Dask or DataArray, with broadcasting."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import xarray as xr
+
+from skysift.blocks.arrays import unmasked
+from skysift.errors import InputError
+from skysift.store.decoding import Decoder
+
+
+def elementwise(function: Callable[..., Any], *arguments: Any) -> Any:
+    """`function` takes arrays of one shape, then the position of their first element, by dimension."""
+    labelled = [argument for argument in arguments if isinstance(argument, xr.DataArray)]
+    if not labelled:
+        return _on_arrays(function, None, *arguments)
+    try:
+        xr.align(*labelled, join="exact", copy=False)
+    except ValueError as error:
+        raise InputError(
+            f"The arguments are on different grids ({error}). Give them the same coordinates."
+        ) from None
+    dims = list(dict.fromkeys(str(dim) for argument in labelled for dim in argument.dims))
+    decoders = [Decoder.of(a.attrs, a.encoding) if isinstance(a, xr.DataArray) else None for a in arguments]
+
+    def decoded(*values: Any) -> Any:
+        *arrays, origin = values
+        return function(
+            *(decode(a) if decode else a for decode, a in zip(decoders, arrays, strict=True)), origin
+        )
+
+    return xr.apply_ufunc(
+        lambda *data: _on_arrays(decoded, dims, *data), *arguments, dask="allowed", keep_attrs=False
+    )
+
+
+def _on_arrays(function: Callable[..., Any], dims: list[str] | None, *arguments: Any) -> Any:
+    arrays = [a if hasattr(a, "__dask_graph__") else unmasked(a) for a in arguments]
+    arrays = [
+        a.astype(np.float64) if a.dtype.kind == "O" and a.ndim == 0 and isinstance(a.item(), int) else a
+        for a in arrays
+    ]
+    if wrong := [a.dtype for a in arrays if a.dtype.kind not in "buif"]:
+        raise InputError(f"The arguments must be real numbers, not {wrong[0]}. Convert them.")
+    try:
+        shape = np.broadcast_shapes(*(a.shape for a in arrays))
+    except ValueError:
+        shapes = " and ".join(str(a.shape) for a in arrays)
+        raise InputError(
+            f"The arguments are on different grids: the shapes {shapes} do not broadcast."
+        ) from None
+    names = dims if dims and len(dims) == len(shape) else [f"axis {axis}" for axis in range(len(shape))]
+    if all(isinstance(a, np.ndarray) for a in arrays):
+        return function(*np.broadcast_arrays(*arrays), dict.fromkeys(names, 0))[()]
+
+    import dask.array
+
+    def on_chunk(*chunks: Any, block_info: Any = None) -> Any:
+        starts = [start for start, _ in block_info[None]["array-location"]]
+        return function(*map(unmasked, chunks), dict(zip(names, starts, strict=True)))
+
+    meta = np.empty((0,) * len(shape))
+    return dask.array.map_blocks(on_chunk, *dask.array.broadcast_arrays(*arrays), meta=meta, dtype=np.float64)

@@ -1,0 +1,1 @@
+"""The block grid, passes, and the drivers that run them."""

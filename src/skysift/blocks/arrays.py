@@ -1,0 +1,119 @@
+"""Arrays for blocks to read that are not in a store: in memory, in Dask, or derived from others."""
+
+import itertools
+import uuid
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+import xarray as xr
+from numpy.typing import NDArray
+
+from skysift.schema import in_order
+from skysift.store.arrays import Array, Cache, ChunkedArray, Region
+from skysift.store.checksum import digest
+from skysift.store.decoding import Decoder
+from skysift.store.layout import Index
+
+
+class MemoryArray(Array):
+    """A NumPy array, or a variable that xarray reads on demand without Dask."""
+
+    def __init__(self, variable: xr.Variable) -> None:
+        self._decode = Decoder.of(variable.attrs, variable.encoding)
+        self.dims, self.shape = tuple(map(str, variable.dims)), variable.shape
+        self.dtype = self._decode.dtype(variable.dtype)
+        self.variable = variable
+        self._values: Any = variable.data if variable._in_memory else variable
+
+    def read(self, region: Region, cache: Cache) -> NDArray[Any]:
+        return self._decode(np.asarray(self._values[(*self.slices(region), ...)]))
+
+    def identity(self) -> str:
+        rows = max(1, (1 << 22) // max(1, int(np.prod(self.shape[1:]))))
+        regions = (
+            [{self.dims[0]: slice(i, i + rows)} for i in range(0, self.shape[0], rows)] if self.dims else [{}]
+        )
+        return digest(self.dims, [digest(self.read(region, Cache())) for region in regions])
+
+
+class DaskArray(ChunkedArray):
+    """Dask computes its chunks, and hands them to the task."""
+
+    def __init__(self, variable: xr.Variable) -> None:
+        self.data = variable.data
+        self._decode = Decoder.of(variable.attrs, variable.encoding)
+        self.dims, self.shape = tuple(map(str, variable.dims)), variable.shape
+        self.dtype = self._decode.dtype(variable.dtype)
+        self.name = self.data.name
+        self.chunks = tuple(map(max, self.data.chunks))
+        self.edges = tuple([0, *itertools.accumulate(sizes[:-1])] for sizes in self.data.chunks)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**self.__dict__, "data": None}  # a task needs the chunks, not the graph that makes them
+
+    def load(self, index: Index, cache: Cache) -> NDArray[Any]:
+        chunk = cache.given[(self.name, *index)]
+        return self._decode(unmasked(chunk))
+
+    def identity(self) -> str:
+        # Dask's names miss a file that was rewritten, so such an input never counts as unchanged.
+        return uuid.uuid4().hex
+
+
+def unmasked(values: Any) -> NDArray[Any]:
+    """A plain array, with NaN for the masked values of a masked array."""
+    if np.ma.is_masked(values):
+        return values.astype(np.float64).filled(np.nan)
+    return np.asarray(values)
+
+
+class Taken(Array):
+    """Some positions along one dimension of another array."""
+
+    def __init__(self, array: Array, dim: str, positions: Sequence[int]) -> None:
+        self._array, self._dim, self._positions = array, dim, list(positions)
+        self.dims, self.dtype, self.chunks = array.dims, array.dtype, array.chunks
+        self.shape = tuple({**array.sizes, dim: len(positions)}.values())
+
+    def _regions(self, region: Region) -> Iterator[Region]:
+        wanted = self._positions[region.get(self._dim, slice(None))]
+        for _, pairs in itertools.groupby(enumerate(wanted), lambda pair: pair[1] - pair[0]):
+            run = [position for _, position in pairs]
+            yield {**region, self._dim: slice(run[0], run[-1] + 1)}
+
+    def read(self, region: Region, cache: Cache) -> NDArray[Any]:
+        parts = [self._array.read(part, cache) for part in self._regions(region)]
+        return parts[0] if len(parts) == 1 else np.concatenate(parts, self.dims.index(self._dim))
+
+    def touches(self, region: Region) -> Iterator[tuple[Array, Index]]:
+        return itertools.chain.from_iterable(map(self._array.touches, self._regions(region)))
+
+    def leaves(self) -> Iterator[Array]:
+        return self._array.leaves()
+
+
+class Sum(Array):
+    """Arrays added by dimension name."""
+
+    def __init__(self, terms: Sequence[Array]) -> None:
+        self._terms = terms
+        sizes = {dim: size for term in terms for dim, size in term.sizes.items()}
+        self.dims, self.dtype = in_order(sizes), np.dtype(np.float64)
+        self.shape = tuple(sizes[dim] for dim in self.dims)
+        widest = max(terms, key=lambda term: len(term.dims))
+        if widest.chunks:
+            steps = dict(zip(widest.dims, widest.chunks, strict=True))
+            self.chunks = tuple(steps.get(dim, 1) for dim in self.dims)
+
+    def read(self, region: Region, cache: Cache) -> NDArray[Any]:
+        total = np.zeros([part.stop - part.start for part in self.slices(region)])
+        for term in self._terms:
+            total += term.aligned(region, self.dims, cache)
+        return total
+
+    def touches(self, region: Region) -> Iterator[tuple[Array, Index]]:
+        return itertools.chain.from_iterable(term.touches(region) for term in self._terms)
+
+    def leaves(self) -> Iterator[Array]:
+        return itertools.chain.from_iterable(term.leaves() for term in self._terms)

@@ -1,0 +1,38 @@
+"""How much memory a task needs, so that a run that cannot fit is refused before it starts."""
+
+import math
+
+from skysift.blocks.passes import Pass
+from skysift.errors import InputError
+
+_SURELY_FITS = 512 << 20
+
+
+def task_bytes(step: Pass) -> int:
+    """A block with its reach, its maps, and one chunk of each input as read and as decoded."""
+    grid = step.grid
+    block = grid.block(tuple(count // 2 for count in grid.counts))
+    voxels = max(math.prod(grid.block_shape), step.reach(block))
+    chunks = [math.prod(leaf.chunks) * leaf.stored_itemsize for leaf in step.leaves() if leaf.chunks]
+    return voxels * step.working_bytes + sum(chunks) + max(chunks, default=0)
+
+
+def threads_that_fit(step: Pass, threads: int) -> int:
+    """As many of this machine's threads as its memory allows."""
+    need = task_bytes(step)
+    if need * threads <= _SURELY_FITS:
+        return threads
+    from distributed.system import MEMORY_LIMIT  # which knows the limit of a job or a container
+
+    refuse_unless_fits(step, MEMORY_LIMIT, 1, "this machine")
+    return min(threads, MEMORY_LIMIT // need)
+
+
+def refuse_unless_fits(step: Pass, limit: int, threads: int, who: str) -> None:
+    if (need := task_bytes(step)) * threads > limit:
+        each = f", for each of {threads} threads" if threads > 1 else ""
+        raise InputError(
+            f"A block with its reach and its input chunks needs about {need / 1e6:,.0f} MB{each}, but {who} has "
+            f"{limit / 1e6:,.0f} MB. Use more memory or fewer threads a worker, store the cube in smaller "
+            "chunks, or ask for a smaller reach."
+        )

@@ -1,0 +1,104 @@
+"""Cut a pass into tasks, and send them to Dask in bounded batches."""
+
+import itertools
+import math
+import sys
+import uuid
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+import dask
+from dask.system import CPU_COUNT
+
+from skysift.blocks import progress
+from skysift.blocks.arrays import MemoryArray
+from skysift.blocks.memory import threads_that_fit
+from skysift.blocks.passes import Pass, Summary
+from skysift.blocks.tasks import Done, MemorySink, Sink, dask_chunks, dask_inputs, run_blocks
+from skysift.store.layout import Index
+
+TASK_SECONDS = 3.0  # long enough for one scheduler to keep over a thousand workers busy
+FEWEST_TASKS = 256  # but a small job is cut finer, so that every thread has work
+_BLOCK_SECONDS = 5e-4
+_BATCH = 256
+
+Run = list[Index]
+
+
+def execute(step: Pass, sink: Sink, title: str) -> Summary:
+    """Run every block. Tasks follow from the grid and merge in order, so workers change no sum."""
+    state = progress.Progress(title, len(step.grid))
+    progress.report(state)
+
+    def advance(done: Done) -> None:
+        state.computed += done.computed
+        state.reused += done.reused
+        progress.report(state)
+
+    runs = step.grid.runs(_run_length(step))
+    leaves = step.leaves()
+    is_here = isinstance(sink, MemorySink) or (
+        leaves and all(isinstance(leaf, MemoryArray) for leaf in leaves)
+    )
+    if not is_here and (client := active_client()) is not None:
+        from skysift.blocks.remote import on_cluster
+
+        results = on_cluster(client, step, sink, runs, advance)
+    else:
+        results = _on_threads(step, sink, runs, advance)
+    return step.merged(done.summary for done in results)
+
+
+def active_client() -> Any:
+    """The `distributed.Client` that Dask would use. Asking Dask would import distributed for nothing."""
+    if "distributed" not in sys.modules or not dask.config.get("scheduler", None):
+        return None
+    owner = getattr(dask.base.get_scheduler(), "__self__", None)
+    return owner if isinstance(owner, sys.modules["distributed"].Client) else None
+
+
+def _run_length(step: Pass) -> int:
+    if dask_inputs(step):  # a task holds all of its Dask chunks at once
+        return 1
+    seconds = _BLOCK_SECONDS + math.prod(step.grid.block_shape) * step.nanoseconds * 1e-9
+    return min(math.ceil(TASK_SECONDS / seconds), math.ceil(len(step.grid) / FEWEST_TASKS))
+
+
+def _on_threads(
+    step: Pass, sink: Sink, runs: Iterator[Run], advance: Callable[[Done], None]
+) -> Iterator[Done]:
+    serial = dask.config.get("scheduler", None) in ("sync", "synchronous", "single-threaded")
+    threads = threads_that_fit(step, 1 if serial else dask.config.get("num_workers", None) or CPU_COUNT)
+    if (threads == 1 or len(step.grid) == 1) and not dask_inputs(step):
+        for run in runs:
+            advance(done := run_blocks(step, sink, run, {}))
+            yield done
+        return
+
+    def finished(key: Any, result: Any, *_: Any) -> None:
+        if isinstance(result, Done):
+            advance(result)
+
+    from dask.threaded import get
+
+    # Leaving the pool waits for running tasks, so that none writes after an error or an interrupt.
+    with ThreadPoolExecutor(threads) as pool:
+        while batch := list(itertools.islice(runs, max(_BATCH, 8 * threads))):
+            graph, keys = task_graph(step, sink, batch)
+            yield from get(dict(graph), keys, pool=pool, callbacks=[(None, None, None, finished, None)])
+
+
+def task_graph(step: Pass, sink: Sink, batch: list[Run]) -> tuple[Any, list[Any]]:
+    """A graph that runs a batch, and the keys of its tasks."""
+    from dask.highlevelgraph import HighLevelGraph
+    from dask.task_spec import Task
+
+    name = f"{type(step).__name__}-{uuid.uuid4().hex}"
+    inputs = dask_inputs(step)
+    layer = {
+        (name, i): Task((name, i), run_blocks, step, sink, run, dask_chunks(step, run) if inputs else {})
+        for i, run in enumerate(batch)
+    }
+    graph = HighLevelGraph.from_collections(name, layer, inputs).cull(set(layer)) if inputs else layer  # type: ignore[arg-type]
+    return graph, list(layer)

@@ -1,0 +1,171 @@
+"""Named arrays with their coordinates, from a Dataset or a store, and back to a lazy Dataset."""
+
+import itertools
+import os
+import uuid
+from dataclasses import dataclass, field
+from typing import Annotated, Any
+
+import numpy as np
+import xarray as xr
+from numpy.typing import NDArray
+
+from skysift import schema
+from skysift.blocks.arrays import DaskArray, MemoryArray
+from skysift.errors import InputError
+from skysift.options import Option, PathLike
+from skysift.store.arrays import Array, Cache
+from skysift.store.coords import read_coordinate
+from skysift.store.decoding import Decoder, plain_attrs
+from skysift.store.folder import Folder
+from skysift.store.reading import StoredArray, open_store
+
+CubeLike = xr.Dataset | PathLike
+CubeArgument = Annotated[CubeLike, Option("A Zarr store with counts and model.", lambda cube: cube, "CUBE")]
+
+
+@dataclass(frozen=True)
+class Source:
+    label: str  # for messages and provenance
+    arrays: dict[str, Array]
+    coords: xr.Dataset  # has no data variables
+    attrs: dict[str, Any] = field(default_factory=dict)
+    variable_attrs: dict[str, dict[str, Any]] = field(default_factory=dict)
+    origins: tuple[Folder, ...] = ()  # where the data may come from; an output must not touch these
+
+    @staticmethod
+    def of(cube: CubeLike) -> "Source":
+        if isinstance(cube, xr.Dataset):
+            return _from_dataset(cube)
+        if isinstance(cube, str | os.PathLike):
+            return _from_store(Folder.at(cube))
+        raise InputError(
+            f"A cube is an xarray.Dataset or the path of a Zarr store, not a {type(cube).__name__}. "
+            "Build one with xr.Dataset({'counts': ..., 'model': ...})."
+        )
+
+    def dataset(self) -> xr.Dataset:
+        """A store's arrays, read on demand."""
+        variables = {name: _lazy(array, self.variable_attrs[name]) for name, array in self.arrays.items()}
+        dataset = xr.Dataset(variables, self.coords.coords, self.attrs)
+        dataset.encoding["source"] = self.label
+        return dataset
+
+
+def open_cube(path: PathLike) -> xr.Dataset:
+    """Open a cube or a result lazily, from a path or a URL.
+
+    Unlike `xarray.open_zarr`, this reads a fill value of 0 as data, and raises on a damaged or
+    missing chunk of a store that skysift wrote. Values are checked by the analysis that reads them.
+    """
+    source = _from_store(Folder.at(path))
+    if "counts" in source.arrays:
+        check_structure(source)
+    elif "skysift_format" not in source.attrs:
+        raise missing_variable(source, "counts")
+    return source.dataset()
+
+
+def check_structure(source: Source) -> None:
+    counts = source.arrays["counts"].sizes
+    for name, array in source.arrays.items():
+        if name in ("counts", "model", "mask", "exposure") or name.startswith(schema.COMPONENT):
+            schema.check_variable(source.label, name, array.sizes, array.dtype, counts)
+    for dim, size in source.coords.sizes.items():
+        if counts.get(str(dim), size) != size:
+            raise InputError(
+                f"{source.label}: counts has {counts[str(dim)]} values along {dim}, but its coordinates have "
+                f"{size}. An append may have been cut short: write the store again."
+            )
+
+
+def missing_variable(source: Source, name: str) -> InputError:
+    has = ", ".join(source.arrays) or "none"
+    way = "Add one with `skysift ingest --model`, or rename" if name == "model" else "Name a cube, or rename"
+    return InputError(
+        f"{source.label} has no variable '{name}' (it has {has}). {way} the one that holds the {name}."
+    )
+
+
+def _from_store(folder: Folder) -> Source:
+    store = open_store(folder)
+    all_attrs = [store.attrs, *(array.layout.attrs for array in store.arrays.values())]
+    named = {name for attrs in all_attrs for name in str(attrs.get("coordinates", "")).split()}
+    named |= {*schema.EDGES, *(dim for array in store.arrays.values() for dim in array.dims)}
+    coords = {
+        name: read_coordinate(array) if len(array.dims) < 2 else _lazy(array, plain_attrs(array.layout.attrs))
+        for name, array in store.arrays.items()
+        if name in named
+    }
+    arrays = {name: array for name, array in store.arrays.items() if name not in named}
+    attrs = {name: plain_attrs(array.layout.attrs) for name, array in arrays.items()}
+    try:
+        frame = xr.Dataset(coords=coords)
+    except ValueError as error:
+        raise InputError(f"{folder}: its coordinates disagree ({error}). Write the store again.") from None
+    return Source(str(folder), dict(arrays), frame, plain_attrs(store.attrs), attrs, (folder,))
+
+
+def _from_dataset(cube: xr.Dataset) -> Source:
+    cube = cube.set_coords([name for name in schema.EDGES if name in cube.data_vars])
+    variables = {str(name): cube.variables[name] for name in cube.data_vars}
+    arrays = {
+        name: _array(variable) for name, variable in variables.items() if variable.dtype.kind not in "mMSUT"
+    }
+    coords = cube.coords.to_dataset()
+    for name, variable in coords.variables.items():
+        decode = Decoder.of({}, variable.encoding)
+        if decode.nan_means is not None and variable.dtype.kind == "f":
+            plain = "scale_factor" not in variable.encoding and "add_offset" not in variable.encoding
+            values = decode(variable.values).astype(
+                variable.encoding.get("dtype") if plain else variable.dtype
+            )
+            coords = coords.assign_coords({name: (variable.dims, values, variable.attrs)})
+    origins = [Folder.at(where) for where in [cube.encoding.get("source")] if isinstance(where, str)]
+    origins += [array.location for array in arrays.values() if array.location]
+    attrs = {name: plain_attrs(variable.attrs) for name, variable in variables.items()}
+    return Source("the cube", arrays, coords, dict(cube.attrs), attrs, tuple(origins))
+
+
+def _array(variable: xr.Variable) -> Array:
+    if variable.chunks is None:
+        return MemoryArray(variable)
+    # Any operation renames a Dask array, so this finds only one that is still just as it was opened.
+    key = f"original-{variable.data.name}"
+    opened = variable.data.dask.layers.get(key, {}).get(key)
+    if (
+        isinstance(opened, _Indexable)
+        and opened.array.dims == variable.dims
+        and Decoder.of(variable.attrs) == Decoder()
+    ):
+        return opened.array
+    return DaskArray(variable)
+
+
+class _Indexable:
+    """A stored array as Dask wants to see it."""
+
+    def __init__(self, array: StoredArray) -> None:
+        self.array, self.shape, self.dtype, self.ndim = array, array.shape, array.dtype, len(array.shape)
+
+    def __getitem__(self, key: tuple[int | slice, ...]) -> NDArray[Any]:
+        picked = [
+            range(size)[part] for size, part in itertools.zip_longest(self.shape, key, fillvalue=slice(None))
+        ]  # type: ignore[call-overload, arg-type]
+        runs = [range(part, part + 1) if isinstance(part, int) else part for part in picked]
+        if not all(runs):
+            return np.empty([len(part) for part in picked if isinstance(part, range)], self.dtype)
+        bounds = [slice(min(run[0], run[-1]), max(run[0], run[-1]) + 1) for run in runs]
+        values = self.array.read(dict(zip(self.array.dims, bounds, strict=True)), Cache())
+        self.array.check_current()
+        within = tuple(0 if isinstance(part, int) else slice(None, None, part.step) for part in picked)
+        return np.require(values[(*within, ...)], self.dtype, "W")
+
+
+def _lazy(array: Any, attrs: dict[str, Any]) -> xr.Variable:
+    import dask.array
+
+    meta = np.empty((0,) * len(array.dims), array.dtype)
+    name = f"{array.name}-{uuid.uuid4().hex}"  # Dask must not take a reopened store for the same one
+    data = dask.array.from_array(_Indexable(array), array.chunks, name, asarray=False, fancy=False, meta=meta)
+    return xr.Variable(array.dims, data, attrs)

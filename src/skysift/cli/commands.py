@@ -1,0 +1,101 @@
+"""The commands, each built from the declared options of the function that it calls."""
+
+import contextlib
+import inspect
+import json
+import pkgutil
+import sys
+from dataclasses import dataclass
+from typing import Any
+
+import click
+
+from skysift.errors import SkysiftError
+from skysift.options import Option, declared, flag
+
+
+@dataclass(frozen=True)
+class Command:
+    function: str
+    purpose: str
+    printer: str = "totals"  # in `printing`
+    computes: bool = True
+
+
+COMMANDS = {
+    "demo": Command("skysift.demo:demo", "Simulate a sky, run everything, and say what was found.", "demo"),
+    "simulate": Command("skysift:simulate", "Make a cube of a simulated sky."),
+    "scan": Command("skysift:scan", "Test each pixel's counts against the model.", "scan"),
+    "info": Command("skysift:info", "Describe a cube or a result.", "info", computes=False),
+    "verify": Command("skysift:verify", "Name each damaged or missing chunk.", "verify", computes=False),
+}
+
+
+def build(name: str) -> click.Command:
+    command = COMMANDS[name]
+    function = pkgutil.resolve_name(command.function)
+    options = declared(function)
+    parameters = [_parameter(parameter, option) for parameter, option in options.values()]
+    parameters += [
+        click.Option(["--json", "as_json"], is_flag=True, help="Print the summary alone, as JSON."),
+        click.Option(["--quiet", "-q"], is_flag=True, help="Show no progress and no table."),
+    ]
+
+    def run(as_json: bool, quiet: bool, **given: Any) -> None:
+        from skysift.cli import printing
+
+        with contextlib.ExitStack() as stack:
+            if command.computes and not quiet and sys.stderr.isatty():
+                stack.enter_context(printing.progress_bars())
+            result = function(**{key: value for key, value in given.items() if value not in (None, ())})
+        summary = result if isinstance(result, dict) else result.skysift.summary()
+        for warning in summary.get("warnings", ()):
+            click.echo(f"Warning: {warning}", err=True)
+        if as_json:
+            click.echo(json.dumps(printing.strict(summary), indent=2))
+        elif not quiet:
+            getattr(printing, command.printer)(summary)
+            if given.get("output"):
+                printing.written(given["output"])
+        if summary.get("error"):
+            raise SkysiftError(summary["error"])
+
+    text = inspect.cleandoc(function.__doc__).split("\n\nReturns\n")[0]
+    arguments = [
+        f"{option.metavar}: {option.help}" for p, option in options.values() if _is_argument(p, option)
+    ]
+    return click.Command(name, callback=run, params=parameters, help="\n\n".join([text, *arguments]))
+
+
+def _is_argument(parameter: inspect.Parameter, option: Option) -> bool:
+    return parameter.kind != parameter.KEYWORD_ONLY and not option.named
+
+
+def _parameter(parameter: inspect.Parameter, option: Option) -> click.Parameter:
+    """Values stay text: the function parses them, as it does for Python."""
+    required = parameter.default is parameter.empty
+    if _is_argument(parameter, option):
+        metavar = f"{option.metavar}{'...' * option.repeated}"
+        count = -1 if option.repeated else 1
+        return click.Argument(
+            [parameter.name], required, nargs=count, metavar=metavar if required else f"[{metavar}]"
+        )
+    names = ["--" + parameter.name.replace("_", "-")]
+    if option.parse is flag:
+        return click.Option(names, is_flag=True, help=option.help)
+    if parameter.name == "output":
+        names, required = ["-o", *names], True
+    default = parameter.default
+    shown = ",".join(map(str, default)) if isinstance(default, tuple) else default
+    text = option.help + ("" if shown in (None, "", parameter.empty) else f"  [default: {shown}]")
+    # A second value must not silently replace the first.
+    once = None if option.repeated else _only_one
+    return click.Option(
+        names, help=text, metavar=option.metavar, required=required, multiple=True, callback=once
+    )
+
+
+def _only_one(context: click.Context, parameter: click.Parameter, values: tuple[str, ...]) -> str | None:
+    if len(set(values)) > 1:
+        raise click.BadParameter("it was given more than once.")
+    return values[0] if values else None

@@ -1,0 +1,61 @@
+"""The `skysift` command. Nothing heavy is imported until a command is chosen."""
+
+import os
+import signal
+import sys
+import warnings
+from typing import Any
+
+import click
+
+from skysift.cli.commands import COMMANDS, build
+from skysift.errors import OptionError, SkysiftError
+from skysift.version import __version__
+
+
+class _Commands(click.Group):
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return list(COMMANDS)
+
+    def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
+        return build(cmd_name) if cmd_name in COMMANDS else None
+
+    def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
+        with formatter.section("Commands"):
+            formatter.write_dl([(name, command.purpose) for name, command in COMMANDS.items()])
+
+
+@click.group(
+    cls=_Commands, context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100}
+)
+@click.version_option(__version__, prog_name="skysift")
+def cli() -> None:
+    """Find where the photon counts of a sky survey disagree with a model."""
+
+
+def main() -> None:
+    """Exit with 0 when done, 1 on failure, 2 on wrong usage. SKYSIFT_DEBUG=1 shows tracebacks."""
+    signal.signal(signal.SIGTERM, _terminate)
+    warnings.formatwarning = lambda message, *_, **__: f"Warning: {message}\n"
+    try:
+        cli(prog_name="skysift")
+    except Exception as error:
+        if os.environ.get("SKYSIFT_DEBUG"):
+            raise
+        click.echo(f"Error: {' '.join(_explain(error).split())}", err=True)
+        sys.exit(2 if isinstance(error, OptionError) else 1)
+
+
+def _explain(error: Exception) -> str:
+    if isinstance(error, SkysiftError):
+        return str(error)
+    if isinstance(error, OSError):
+        return ": ".join(str(part) for part in (error.filename, error.strerror or error) if part)
+    if isinstance(error, MemoryError):
+        return f"Out of memory. {error} Use fewer threads (DASK_NUM_WORKERS) or smaller chunks."
+    return f"{type(error).__name__}: {error}. This is a fault in skysift; SKYSIFT_DEBUG=1 shows where."
+
+
+def _terminate(number: int, frame: Any) -> None:
+    """Unwind as Ctrl-C does, so that claims are released and clusters closed."""
+    sys.exit(128 + number)

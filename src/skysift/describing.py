@@ -1,0 +1,41 @@
+"""What a store holds, from its metadata alone."""
+
+import json
+from typing import Annotated, Any
+
+from skysift.blocks.source import Source
+from skysift.options import Option, PathLike, checked, path
+from skysift.sky.geometry import geometry_of
+from skysift.store.manifest import is_ours
+
+
+@checked
+def info(store: Annotated[PathLike, Option("A cube or a result.", path, "STORE")]) -> dict[str, Any]:
+    """Describe a store: its variables, bands, sky, and the run that made it."""
+    source = Source.of(store)
+    coords, geometry = source.coords, geometry_of(source.coords)
+    described: dict[str, Any] = {
+        "path": source.label,
+        "written_by_skysift": is_ours(source.origins[0]),
+        "sizes": {dim: size for array in source.arrays.values() for dim, size in array.sizes.items()},
+        "sky": geometry.describe() if geometry else "no sky coordinates",
+        "variables": {
+            name: {
+                "dims": list(a.dims),
+                "shape": list(a.shape),
+                "chunks": list(a.chunks or ()),
+                "dtype": str(a.layout.dtype),
+            }  # type: ignore[attr-defined]
+            for name, a in source.arrays.items()
+        },
+    }
+    if "energy_min" in coords and "energy_max" in coords:
+        edges = {name: coords[name].values.reshape(-1).tolist() for name in ("energy_min", "energy_max")}
+        described["energy"] = {**edges, "units": coords["energy_min"].attrs.get("units")}
+    for key in ("command", "version", "format"):
+        if f"skysift_{key}" in source.attrs:
+            described[key] = source.attrs[f"skysift_{key}"]
+    for key in ("options", "input", "summary"):
+        if f"skysift_{key}" in source.attrs:
+            described[key] = json.loads(source.attrs[f"skysift_{key}"])
+    return described

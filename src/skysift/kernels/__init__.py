@@ -1,0 +1,1 @@
+"""numba and NumPy on plain arrays: no xarray, Dask or I/O."""

@@ -1,0 +1,70 @@
+"""The one numba policy: flags, and where compiled code is kept."""
+
+import functools
+import hashlib
+import os
+import re
+import sys
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import numba
+from llvmlite import binding
+
+# Dask does the threading. NumPy's error model drops the zero check that would stop vectorisation.
+_POLICY: dict[str, Any] = {"nogil": True, "error_model": "numpy", "no_cfunc_wrapper": True}
+_INTERNAL: dict[str, Any] = {**_POLICY, "no_cpython_wrapper": True, "_nrt": False}
+
+
+def kernel(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Compile a function that Python calls, and keep the machine code on disk.
+
+    Call it with one set of types, so that nothing compiles after its first use.
+    """
+    folder = _cache_folder(function.__module__)
+    # numba reads its global setting while decorating; other libraries must keep their own.
+    theirs, numba.config.CACHE_DIR = numba.config.CACHE_DIR, folder or ""  # type: ignore[attr-defined]
+    try:
+        return numba.njit(cache=folder is not None, **_POLICY)(function)
+    finally:
+        numba.config.CACHE_DIR = theirs  # type: ignore[attr-defined]
+
+
+def helper(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Compile a function that only kernels call."""
+    return numba.njit(**_INTERNAL)(function)
+
+
+def inline(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Compile a scalar function into its callers' loops, so that they vectorise."""
+    return numba.njit(forceinline=True, **_INTERNAL)(function)
+
+
+def summing(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Compile a helper whose sums may be reordered into vector lanes. NaN keeps its meaning."""
+    return numba.njit(fastmath={"reassoc"}, **_INTERNAL)(function)
+
+
+@functools.cache
+def _cache_folder(module: str) -> str | None:
+    """A writable folder for this source on this kind of CPU; None means compile in each process.
+
+    Unlike CPUs that share a folder have crashed, and numba misses edits to imported files.
+    """
+    key = (_source(module), numba.__version__, sys.version, binding.get_host_cpu_features().flatten())
+    base = os.environ.get("NUMBA_CACHE_DIR") or os.environ.get("XDG_CACHE_HOME") or "~/.cache"
+    folder = Path(os.path.expanduser(base), "skysift", hashlib.sha256(repr(key).encode()).hexdigest()[:16])
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+    except OSError:
+        return None
+    return str(folder) if os.access(folder, os.W_OK) else None
+
+
+@functools.cache
+def _source(module: str) -> str:
+    """A digest of a kernel module and of those that it imports."""
+    text = Path(str(sys.modules[module].__file__)).read_text(encoding="utf-8")
+    imported = re.findall(r"^from (skysift\.kernels\.\w+) import", text, flags=re.MULTILINE)
+    return hashlib.sha256("".join([text, *map(_source, imported)]).encode()).hexdigest()

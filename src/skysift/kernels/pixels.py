@@ -1,0 +1,149 @@
+"""Counts and model of any numeric type, checked and masked one cache-sized tile at a time.
+
+Arrays reach the kernels as bytes with a type code, so one compiled kernel serves every dtype
+and no converted copy of a block is made.
+"""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from skysift.kernels.jit import helper, inline, kernel
+from skysift.kernels.lanes import prefetch
+
+TILE = 1024
+MODEL_NOISE = -1e-4  # a model between this and 0 is interpolation noise
+_TYPES = [np.dtype(name) for name in ("f4", "f8", "i4", "i8", "i2", "u1", "u2")]
+
+Floats = NDArray[np.float64]
+
+
+class Column(NamedTuple):
+    """A flat array as bytes, with the position of its dtype in `_TYPES`."""
+
+    raw: NDArray[np.uint8]
+    code: int
+
+
+class BadPixel(Exception):
+    """An unmasked pixel holds an impossible value. The layer that knows where it lies reports it."""
+
+    def __init__(self, variable: str, index: tuple[int, ...], value: float) -> None:
+        super().__init__(variable, index, value)
+        self.variable, self.index, self.value = variable, index, value
+
+
+class Pixels(NamedTuple):
+    """Unchecked counts and model of one shape. NaN in either, or false in `use`, is masked."""
+
+    counts: NDArray[Any]
+    model: NDArray[Any]
+    use: NDArray[np.bool_] | None = None
+
+    def run(self, function: Any, *args: Any) -> None:
+        """Call a kernel that loads these pixels and returns the first bad one, or -1."""
+        use = np.empty(0, np.uint8) if self.use is None else self.use.view(np.uint8)
+        flat = function((_column(self.counts), _column(self.model), _column(use).raw), *args)
+        if flat >= 0:
+            index = tuple(int(i) for i in np.unravel_index(flat, self.counts.shape))
+            count = float(self.counts[index])
+            if count >= 0 and count.is_integer():
+                raise BadPixel("model", index, float(self.model[index]))
+            raise BadPixel("counts", index, count)
+
+    def cleaned(self) -> tuple[Floats, Floats, NDArray[np.bool_]]:
+        """Checked float64 counts and model, 0 where masked, and true for the unmasked pixels."""
+        shape = self.counts.shape
+        counts, model, used = np.zeros(shape), np.zeros(shape), np.zeros(shape, np.bool_)
+        self.add_to(counts, model, used)
+        return counts, model, used
+
+    def add_to(self, counts: Floats, model: Floats, used: NDArray[np.bool_]) -> None:
+        """Add the unmasked pixels to contiguous sums that lack their leading axes."""
+        if self.counts.size:
+            self.run(_add, self.counts.size, counts.reshape(-1), model.reshape(-1), used.reshape(-1))
+
+
+def _column(array: NDArray[Any]) -> Column:
+    dtype = array.dtype.newbyteorder("=")
+    dtype = dtype if dtype in _TYPES else np.dtype(np.float64)
+    raw = np.require(array, dtype, "CA").reshape(-1).view(np.uint8)
+    raw.flags.writeable = False  # numba would compile again for a writable one
+    return Column(raw, _TYPES.index(dtype))
+
+
+@helper
+def _convert(values: NDArray[Any], start: int, size: int, out: Floats) -> None:
+    for i in range(size):
+        out[i] = values[np.uint64(start + i)]
+    # The next tile arrives while this one is computed.
+    for i in range(0, TILE, 64 // values.itemsize):
+        prefetch(values, start + TILE + i)
+
+
+@helper
+def _load(column: Column, start: int, size: int, out: Floats) -> None:
+    raw, code = column
+    if code == 0:
+        _convert(raw.view(np.float32), start, size, out)
+    elif code == 1:
+        _convert(raw.view(np.float64), start, size, out)
+    elif code == 2:
+        _convert(raw.view(np.int32), start, size, out)
+    elif code == 3:
+        _convert(raw.view(np.int64), start, size, out)
+    elif code == 4:
+        _convert(raw.view(np.int16), start, size, out)
+    elif code == 5:
+        _convert(raw, start, size, out)
+    else:
+        _convert(raw.view(np.uint16), start, size, out)
+
+
+@inline
+def _is_count(value: float) -> bool:
+    return (value >= 0.0) & (value - np.floor(value) == 0.0)  # inf - inf is NaN
+
+
+@helper
+def load_tile(pixels: Any, start: int, size: int, n: Floats, mean: Floats) -> int:
+    """Fill `n` and `mean`, with 0 and NaN where masked. Return the first bad pixel, or -1."""
+    counts, model, use = pixels
+    _load(counts, start, size, n)
+    _load(model, start, size, mean)
+    if use.size:
+        for i in range(size):
+            mean[i] = mean[i] if use[np.uint64(start + i)] else np.nan
+    odd = 0
+    for i in range(size):
+        odd |= int(not (_is_count(n[i]) & (mean[i] >= 0.0) & (mean[i] < np.inf)))
+    if not odd:  # most tiles have nothing to mask or refuse
+        return -1
+    first_bad = size
+    for i in range(size):
+        count, expected = n[i], mean[i]
+        masked = (count != count) | (expected != expected)
+        fine = masked | (_is_count(count) & (expected >= MODEL_NOISE) & (expected < np.inf))
+        first_bad = min(first_bad, size if fine else i)
+        n[i] = 0.0 if masked else count
+        mean[i] = np.nan if masked else (expected if expected > 0.0 else 0.0)
+    return start + first_bad if first_bad < size else -1
+
+
+@kernel
+def _add(pixels: Any, total: int, counts: Floats, model: Floats, used: NDArray[np.bool_]) -> int:
+    n, mean = np.empty(TILE), np.empty(TILE)
+    for start in range(0, counts.size, TILE):
+        size = min(TILE, counts.size - start)
+        for plane in range(0, total, counts.size):
+            bad = load_tile(pixels, plane + start, size, n, mean)
+            if bad >= 0:
+                return bad
+            for i in range(size):
+                at = np.uint64(start + i)
+                unmasked = mean[i] == mean[i]
+                counts[at] += n[i]
+                model[at] += mean[i] if unmasked else 0.0
+                used[at] |= unmasked
+    return -1

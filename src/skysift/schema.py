@@ -1,0 +1,129 @@
+"""What a cube is: its variables, dimensions and coordinates, and what is refused."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import xarray as xr
+from numpy.typing import ArrayLike
+
+from skysift.errors import InputError
+from skysift.kernels.pixels import MODEL_NOISE
+
+LEADING = ("time", "energy")
+SPATIAL = ("y", "x", "cell")
+PLURAL = {"time": "epochs", "energy": "bands"}
+SUM_OPTION = {"time": "--sum-time, or sum_time=True", "energy": "--sum-bands, or sum_bands=True"}
+EDGES = tuple(f"{dim}_{end}" for dim in LEADING for end in ("min", "max"))
+COMPONENT = "model_"
+
+
+@dataclass(frozen=True)
+class Variable:
+    """How a variable is stored. Its fill value cannot be mistaken for data."""
+
+    dtype: str
+    attrs: Mapping[str, Any] = field(default_factory=dict)
+
+    @property
+    def fill(self) -> Any:
+        return {"f": np.nan, "i": -1, "b": False}[np.dtype(self.dtype).kind]
+
+
+VARIABLES = {
+    "counts": Variable("int32", {"long_name": "photon counts"}),
+    "model": Variable("float32", {"long_name": "expected counts"}),
+    "mask": Variable("bool", {"long_name": "true where the pixel is to be used"}),
+    "exposure": Variable("float32", {"long_name": "exposure"}),
+    "signed_logp": Variable("float32", {"long_name": "-log10 p, negative for a deficit"}),
+    "residual": Variable("float32", {"long_name": "counts - model where significant"}),
+}
+
+
+def in_order(dims: Iterable[str]) -> tuple[str, ...]:
+    """Dimensions in a cube's order: time, energy, any others as given, then the sky."""
+    rank = {dim: i - len(LEADING) for i, dim in enumerate(LEADING)} | {
+        d: i + 1 for i, d in enumerate(SPATIAL)
+    }
+    return tuple(sorted(dims, key=lambda dim: rank.get(dim, 0)))
+
+
+def check_variable(
+    label: str, name: str, sizes: Mapping[str, int], dtype: Any, counts: Mapping[str, int]
+) -> None:
+    """Refuse a variable that is not numeric, or does not broadcast to the counts by name."""
+    if np.dtype(dtype).kind not in "buif":
+        raise InputError(f"{label}: {name} holds values of type {dtype}, not real numbers. Convert it.")
+    if any(counts.get(dim) != size for dim, size in sizes.items()):
+        raise InputError(
+            f"{label}: {name} {show_sizes(sizes)} and counts {show_sizes(counts)} are on different grids. "
+            f"Put {name} on the grid of the counts, with the same dimension names."
+        )
+    if 0 in sizes.values():
+        raise InputError(
+            f"{label}: {name} {show_sizes(sizes)} has no pixels. Select a range that holds some."
+        )
+
+
+def ambiguous_model(label: str, dim: str) -> InputError:
+    return InputError(
+        f"{label}: the model has no {dim} dimension, so it could be for each of the {PLURAL[dim]} or for their "
+        f"total. If it is the total, sum them all ({SUM_OPTION[dim]}). If it holds for each, broadcast it: "
+        "cube['model'] = cube.model.broadcast_like(cube.counts)."
+    )
+
+
+def bad_value(label: str, variable: str, place: Mapping[str, int], value: float) -> InputError:
+    where = " at " + ", ".join(f"{dim}={i}" for dim, i in place.items()) if place else ""
+    shown = f"{value:.9g}" if float(f"{value:g}").is_integer() else f"{value:g}"
+    rule = (
+        "counts are whole numbers from 0 up. A rate, a smoothed map or a background-subtracted one is not "
+        "a count: use the raw counts"
+        if variable == "counts"
+        else f"expected counts are finite and not negative (down to {MODEL_NOISE:g} is read as 0). Mend the model"
+    )
+    return InputError(f"{label}: {variable} holds {shown}{where}, but {rule}, or mask such pixels.")
+
+
+def show_sizes(sizes: Mapping[Any, int]) -> str:
+    return "(" + ", ".join(f"{dim}: {size}" for dim, size in sizes.items()) + ")"
+
+
+def band_coords(low: ArrayLike, high: ArrayLike, units: str | None) -> dict[str, xr.Variable]:
+    """The coordinates of bands with these edges; scalar edges describe a 2-D image."""
+    low, high = np.asarray(low, np.float64), np.asarray(high, np.float64)
+    dims, attrs = ("energy",) * low.ndim, {"units": units} if units else {}
+    values = {"energy": np.sqrt(low * high), "energy_min": low, "energy_max": high}
+    return {name: xr.Variable(dims, value, attrs) for name, value in values.items()}
+
+
+def check_disjoint(label: str, coords: xr.Dataset, dim: str) -> None:
+    """Refuse bands or epochs that are known to share photons: their sum is not Poisson."""
+    if not _has_edges(coords, dim):
+        return
+    low, high = coords[f"{dim}_min"].values, coords[f"{dim}_max"].values
+    order = np.argsort(low, kind="stable")
+    width = (high - low)[order]
+    # Edges that meet may differ by the rounding of float32.
+    shared = high[order][:-1] - low[order][1:] > 1e-4 * np.minimum(width[:-1], width[1:])
+    if shared.any():
+        a, b = order[np.argmax(shared) :][:2]
+        raise InputError(
+            f"{label}: the {PLURAL[dim]} {low[a]} to {high[a]} and {low[b]} to {high[b]} overlap, so they share "
+            f"photons and cannot be combined. Select {PLURAL[dim]} that do not overlap."
+        )
+
+
+def summed_coords(coords: xr.Dataset, dims: Sequence[str]) -> xr.Dataset:
+    """The coordinates left after a sum, with the range that it covers as scalars."""
+    spans = {}
+    for dim in dims:
+        if _has_edges(coords, dim):
+            low, high = coords[f"{dim}_min"].variable, coords[f"{dim}_max"].variable
+            spans |= {f"{dim}_min": low.min(keep_attrs=True), f"{dim}_max": high.max(keep_attrs=True)}
+    return coords.drop_dims(dims, errors="ignore").assign_coords(spans)
+
+
+def _has_edges(coords: xr.Dataset, dim: str) -> bool:
+    return all(f"{dim}_{end}" in coords and coords[f"{dim}_{end}"].dims == (dim,) for end in ("min", "max"))

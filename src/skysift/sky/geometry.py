@@ -1,0 +1,59 @@
+"""Derive a cube's geometry from its coordinates, at each use, so that it is right after any selection."""
+
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import xarray as xr
+
+from skysift.errors import InputError
+from skysift.sky.healpix import HealpixGeometry, check_nside
+from skysift.sky.image import ImageGeometry
+from skysift.sky.marker import SKY
+
+Geometry = ImageGeometry | HealpixGeometry
+
+
+def geometry_of(cube: xr.Dataset) -> Geometry | None:
+    """The geometry, or None if the cube carries none."""
+    attrs = cube[SKY].attrs if SKY in cube.coords else {}
+    if "nside" in attrs and "cell" in cube.coords:
+        cells = _evenly_spaced(cube, "cell")
+        numbers = (
+            cells
+            if cells is not None and cells.step == 1
+            else np.atleast_1d(cube["cell"].values).astype(np.int64)
+        )
+        return HealpixGeometry(check_nside("The cube", attrs["nside"]), attrs.get("frame"), numbers)
+    if "fits_header" in attrs and "x" in cube.coords and "y" in cube.coords:
+        rows, columns = _evenly_spaced(cube, "y"), _evenly_spaced(cube, "x")
+        if rows is None or columns is None:
+            raise InputError(
+                "The cube's x or y are not evenly spaced pixel numbers, so no WCS describes it. "
+                "Select with slices, and leave the values of x and y as they are."
+            )
+        return ImageGeometry(attrs["fits_header"], rows, columns)
+    return None
+
+
+def sky_of(cube: xr.Dataset) -> Geometry:
+    """The geometry of a cube that must have one on the sky."""
+    if (geometry := geometry_of(cube)) is None or not geometry.on_sky:
+        raise InputError(
+            "The cube has no sky coordinates. Ingest it from a file with a celestial WCS, "
+            "or for HEALPix name the frame with --frame."
+        )
+    return geometry
+
+
+def _evenly_spaced(cube: xr.Dataset, dim: str) -> range | None:
+    index: Any = cube.indexes.get(dim)
+    if isinstance(index, pd.RangeIndex):
+        return range(index.start, index.stop, index.step)
+    values = np.atleast_1d(cube[dim].values)
+    if not values.size or values.dtype.kind not in "iuf" or not np.isfinite(values).all():
+        return None
+    first, step = int(values[0]), int(values[1]) - int(values[0]) if len(values) > 1 else 1
+    if step and np.array_equal(values, first + step * np.arange(len(values))):
+        return range(first, first + step * len(values), step)
+    return None

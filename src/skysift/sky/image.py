@@ -1,0 +1,118 @@
+"""The geometry of an image: a FITS WCS header, and which of its pixels a cube holds."""
+
+import warnings
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import xarray as xr
+from astropy.coordinates import SkyCoord
+from astropy.io import fits
+from astropy.wcs import WCS, WCSHDO_P17, Sip, WCSHDO_safe
+from astropy.wcs.utils import proj_plane_pixel_scales, wcs_to_celestial_frame
+from astropy.wcs.wcs import WCSHDO_SIP
+from numpy.typing import ArrayLike, NDArray
+
+from skysift.sky.marker import sky_coordinate
+
+
+@dataclass(frozen=True)
+class ImageGeometry:
+    """Holds text, not a WCS object: one that threads share has given wrong coordinates."""
+
+    header: str  # of the parent image; empty if it has no coordinates
+    rows: range  # in the parent's pixel numbers
+    columns: range
+
+    @staticmethod
+    def of(wcs: WCS | None, shape: tuple[int, ...]) -> "ImageGeometry":
+        text = "" if wcs is None else wcs_header(wcs).tostring("\n", endcard=False, padding=False)
+        return ImageGeometry(text, range(shape[-2]), range(shape[-1]))
+
+    @property
+    def sizes(self) -> dict[str, int]:
+        return {"y": len(self.rows), "x": len(self.columns)}
+
+    @property
+    def on_sky(self) -> bool:
+        return bool(self.header) and self.parent_wcs().has_celestial
+
+    def coords(self) -> dict[str, xr.Variable]:
+        pixels = {"y": self.rows, "x": self.columns}
+        coords = {
+            dim: xr.Variable(dim, np.arange(run.start, run.stop, run.step)) for dim, run in pixels.items()
+        }
+        return coords | (sky_coordinate({"fits_header": self.header}) if self.header else {})
+
+    def parent_wcs(self) -> WCS:
+        """A new WCS for the values of the `x` and `y` coordinates."""
+        with warnings.catch_warnings(action="ignore"):
+            return WCS(fits.Header.fromstring(self.header, "\n"), naxis=2, fix=False)
+
+    def wcs(self) -> WCS:
+        """A new WCS for positions in the array, which may be a cutout, thinned or turned over."""
+        wcs = self.parent_wcs()
+        start, step = (
+            np.array([getattr(run, end) for run in (self.columns, self.rows)]) for end in ("start", "step")
+        )
+        wcs.wcs.crpix = (wcs.wcs.crpix - 1 - start) / step + 1
+        if (step != 1).any():
+            wcs.wcs.pc = wcs.wcs.get_pc() * step
+        if (sip := wcs.sip) is not None:
+
+            def rescaled(terms: Any, axis: int) -> Any:
+                powers = None if terms is None else np.arange(len(terms), dtype=float)
+                return (
+                    None
+                    if powers is None
+                    else terms * np.outer(step[0] ** powers, step[1] ** powers) / step[axis]
+                )
+
+            wcs.sip = Sip(*map(rescaled, (sip.a, sip.b, sip.ap, sip.bp), (0, 1, 0, 1)), wcs.wcs.crpix)
+        wcs.array_shape = (len(self.rows), len(self.columns))
+        return wcs
+
+    def frame(self) -> Any:
+        return wcs_to_celestial_frame(self.parent_wcs())
+
+    def lonlat(self, x: ArrayLike, y: ArrayLike) -> tuple[NDArray[np.float64], NDArray[np.float64]]:
+        """Degrees in the image's frame, at the parent's pixel numbers; NaN off the sky."""
+        wcs = self.parent_wcs()
+        world = wcs.all_pix2world(*np.broadcast_arrays(x, y), 0)
+        return world[wcs.wcs.lng], world[wcs.wcs.lat]
+
+    def sky_coords(self) -> SkyCoord:
+        """The centre of every pixel."""
+        lon, lat = self.lonlat(np.asarray(self.columns)[None, :], np.asarray(self.rows)[:, None])
+        return SkyCoord(lon, lat, unit="deg", frame=self.frame())
+
+    def describe(self) -> str:
+        if not self.on_sky:
+            return "no sky coordinates"
+        wcs = self.wcs()
+        lon, lat = self.lonlat((self.columns[0] + self.columns[-1]) / 2, (self.rows[0] + self.rows[-1]) / 2)
+        scales = " × ".join(f"{scale:.6g}°" for scale in proj_plane_pixel_scales(wcs))
+        return f"{'/'.join(wcs.wcs.ctype)}, pixels of {scales}, centre ({lon:.4f}°, {lat:.4f}°)"
+
+
+def wcs_header(wcs: WCS) -> fits.Header:
+    """A WCS as FITS cards, with every digit."""
+    with warnings.catch_warnings(action="ignore"):
+        return wcs.to_header(relax=WCSHDO_safe | WCSHDO_P17 | WCSHDO_SIP)
+
+
+def plain_wcs(
+    frame: str, projection: str, shape: tuple[int, int], scale: float, centre: tuple[float, float]
+) -> WCS:
+    """Square pixels of `scale` degrees around a centre, with north up and longitude rising to the left."""
+    wcs = WCS(naxis=2)
+    axes = ("GLON", "GLAT") if frame == "galactic" else ("RA--", "DEC-")
+    wcs.wcs.ctype = [f"{axis}-{projection}" for axis in axes]
+    wcs.wcs.cunit = ["deg", "deg"]
+    wcs.wcs.crpix = [(shape[1] + 1) / 2, (shape[0] + 1) / 2]
+    wcs.wcs.cdelt = [-scale, scale]
+    wcs.wcs.crval = centre
+    if frame != "galactic":
+        wcs.wcs.radesys = frame.upper()
+    wcs.wcs.set()
+    return wcs

@@ -1,0 +1,1 @@
+"""Zarr stores: reading any, writing ours with checksums, and publishing them whole."""

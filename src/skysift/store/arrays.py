@@ -1,0 +1,143 @@
+"""What a block can read: named dimensions, a region at a time, through a bounded cache of chunks."""
+
+import bisect
+import itertools
+import math
+from abc import ABC, abstractmethod
+from collections import Counter
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from skysift.store.folder import Folder
+from skysift.store.layout import Index
+
+Region = Mapping[str, slice]  # a dimension that is not named is read whole
+CACHE_BYTES = 200 << 20
+
+
+class Cache:
+    """Decoded chunks: the latest of each array, and those that later blocks of the task will read."""
+
+    def __init__(self, given: Mapping[Any, NDArray[Any]] | None = None) -> None:
+        self.given = given or {}  # chunks that Dask computed for the task, by Dask's key
+        self.wanted: Counter[tuple[Array, Index]] = Counter()
+        self._latest: dict[Array, tuple[Index, NDArray[Any]]] = {}
+        self._kept: dict[tuple[Array, Index], NDArray[Any]] = {}
+        self._room = CACHE_BYTES
+
+    def chunk(self, array: "ChunkedArray", index: Index) -> NDArray[Any]:
+        if (chunk := self._kept.pop((array, index), None)) is not None:
+            self._room += chunk.nbytes
+        elif array in self._latest and self._latest[array][0] == index:
+            chunk = self._latest[array][1]
+        else:
+            self._latest.pop(array, None)  # free it before the next is decoded
+            chunk = array.load(index, self)
+        self._latest[array] = (index, chunk)
+        if self.wanted[array, index] > 0 and chunk.nbytes <= self._room:
+            self._kept[array, index] = chunk
+            self._room -= chunk.nbytes
+        return chunk
+
+
+class Array(ABC):
+    """Decoded values, with NaN where masked."""
+
+    dims: tuple[str, ...]
+    shape: tuple[int, ...]
+    dtype: np.dtype[Any]
+    chunks: tuple[int, ...] | None = None  # the least that a read costs; None if any region is cheap
+    location: Folder | None = None  # what workers must see, and an output must not touch
+
+    @property
+    def sizes(self) -> dict[str, int]:
+        return dict(zip(self.dims, self.shape, strict=True))
+
+    @property
+    def stored_itemsize(self) -> int:
+        return self.dtype.itemsize
+
+    def slices(self, region: Region) -> tuple[slice, ...]:
+        return tuple(
+            region.get(dim) or slice(0, size) for dim, size in zip(self.dims, self.shape, strict=True)
+        )
+
+    @abstractmethod
+    def read(self, region: Region, cache: Cache) -> NDArray[Any]:
+        """The values, perhaps as a view that must not be changed."""
+
+    def touches(self, region: Region) -> Iterator[tuple["Array", Index]]:
+        """The underlying chunks that `read` uses."""
+        yield self, ()
+
+    def leaves(self) -> Iterator["Array"]:
+        """The arrays that hold the data: this one, unless it is derived from others."""
+        yield self
+
+    def stamp(self, index: Index) -> tuple[str, str | None]:
+        """The name of a chunk, and text that changes when it does."""
+        return "", None
+
+    def identity(self) -> str:
+        """Text that changes when any value does."""
+        raise NotImplementedError
+
+    def check_current(self) -> None:  # noqa: B027
+        """Refuse if the data was replaced after it was opened, or cannot be seen from here."""
+
+    def aligned(self, region: Region, dims: tuple[str, ...], cache: Cache) -> NDArray[Any]:
+        """The values with their axes in the order of `dims`, and length 1 on those that it lacks."""
+        values = self.read(region, cache)
+        if self.dims == dims:
+            return values
+        values = values.transpose([self.dims.index(dim) for dim in dims if dim in self.dims])
+        return np.expand_dims(values, [axis for axis, dim in enumerate(dims) if dim not in self.dims])
+
+
+class ChunkedArray(Array):
+    chunks: tuple[int, ...]
+    edges: tuple[Any, ...]  # for each dimension, where its chunks start
+
+    @abstractmethod
+    def load(self, index: Index, cache: Cache) -> NDArray[Any]:
+        """One decoded chunk. At the array's edge it may be padded."""
+
+    def touches(self, region: Region) -> Iterator[tuple[Array, Index]]:
+        spans = [_span(starts, part) for starts, part in zip(self.edges, self.slices(region), strict=True)]
+        return ((self, index) for index in itertools.product(*spans))
+
+    def read(self, region: Region, cache: Cache) -> NDArray[Any]:
+        slices = self.slices(region)
+        cuts = [list(_cuts(starts, part)) for starts, part in zip(self.edges, slices, strict=True)]
+        out = None
+        for cut in itertools.product(*cuts):
+            index, inside, target = zip(*cut, strict=True) if cut else ((), (), ())
+            values = cache.chunk(self, index)[(*inside, ...)]
+            if out is None:
+                if math.prod(map(len, cuts)) == 1:
+                    return values
+                out = np.empty([part.stop - part.start for part in slices], values.dtype)
+            elif out.dtype != values.dtype:  # the first chunk with masked whole numbers
+                out = out.astype(np.result_type(out, values), copy=False)
+            out[target] = values
+        assert out is not None
+        return out
+
+
+def regular_edges(shape: Index, chunks: Index) -> tuple[range, ...]:
+    return tuple(range(0, size, step) for size, step in zip(shape, chunks, strict=True))
+
+
+def _span(starts: Any, part: slice) -> range:
+    return range(bisect.bisect_right(starts, part.start) - 1, bisect.bisect_left(starts, part.stop))
+
+
+def _cuts(starts: Any, part: slice) -> Iterator[tuple[int, slice, slice]]:
+    """For each chunk under a slice: its number, the slice within it, and where that goes."""
+    for i in _span(starts, part):
+        low = max(starts[i], part.start)
+        high = min(starts[i + 1], part.stop) if i + 1 < len(starts) else part.stop
+        yield i, slice(low - starts[i], high - starts[i]), slice(low - part.start, high - part.start)

@@ -1,0 +1,164 @@
+"""How one Zarr array lies in its files: shape, chunk names, and the bytes of a chunk.
+
+zarr's array interface costs about a millisecond a chunk and as much again as the codec, so the usual
+codec chains go straight to numcodecs. Whatever else an array uses is left to zarr.
+"""
+
+import base64
+import struct
+from dataclasses import dataclass
+from typing import Any
+
+import numcodecs
+import numpy as np
+from numcodecs import blosc
+from numpy.typing import NDArray
+
+from skysift.store.checksum import is_sealed, trailer
+
+blosc.use_threads = False  # Dask does the threading
+
+Index = tuple[int, ...]
+_DIRECT = {"blosc", "zstd", "gzip", "crc32c"}
+_DEFAULT_DIMS = ("time", "energy", "y", "x")
+_LEVEL, _BLOCK_BYTES = 5, 0
+
+
+@dataclass(frozen=True)
+class Layout:
+    dims: tuple[str, ...]
+    shape: tuple[int, ...]
+    chunks: tuple[int, ...]  # the unit of reading
+    file_shape: tuple[int, ...]  # what one file holds: a chunk, or a shard of them
+    dtype: np.dtype[Any]
+    fill: Any
+    attrs: dict[str, Any]
+    key_prefix: tuple[str, ...]
+    separator: str
+    codecs: tuple[dict[str, Any], ...] | None  # in the order of decoding; None leaves it to zarr
+    order: str = "C"
+
+    @property
+    def checksummed(self) -> bool:
+        return bool(self.codecs) and self.codecs[0]["id"] == "crc32c"  # type: ignore[index]
+
+    def key(self, index: Index) -> str:
+        """The file that holds a chunk."""
+        if self.file_shape != self.chunks:
+            index = tuple(i * c // f for i, c, f in zip(index, self.chunks, self.file_shape, strict=True))
+        return self.separator.join((*self.key_prefix, *map(str, index))) or "0"
+
+    def decode(self, data: Any) -> NDArray[Any]:
+        """A whole chunk from its file's bytes. Damage raises, with whatever the codec makes of it."""
+        for codec in self.codecs or ():
+            if codec["id"] == "crc32c":
+                if not is_sealed(bytes(data)):
+                    raise ValueError("its checksum does not match")
+                data = memoryview(data)[:-4]
+            elif codec["id"] == "blosc":
+                # Blosc trusts the length in its header, and would read past a shorter buffer.
+                if len(data) < 16 or struct.unpack_from("<I", data, 12)[0] > len(data):
+                    raise ValueError("it is cut short")
+                data = blosc.decompress(data)
+            else:
+                data = numcodecs.get_codec(codec).decode(data)
+        return np.frombuffer(data, self.dtype).reshape(self.chunks, order=self.order)  # type: ignore[call-overload]
+
+
+def encode(chunk: NDArray[Any]) -> tuple[bytes, bytes]:
+    """The two parts of a chunk's file in a store of ours: Blosc LZ4 with byte shuffle, and its checksum."""
+    little = np.ascontiguousarray(chunk, chunk.dtype.newbyteorder("<"))
+    data = blosc.compress(little, b"lz4", _LEVEL, blosc.SHUFFLE, _BLOCK_BYTES)
+    return data, trailer(data)
+
+
+def describe(
+    dims: tuple[str, ...], shape: Index, chunks: Index, dtype: Any, fill: Any, attrs: dict[str, Any]
+) -> dict[str, Any]:
+    """The zarr.json of an array whose chunks `encode` makes."""
+    dtype = np.dtype(dtype)
+    compression = {"typesize": dtype.itemsize, "cname": "lz4", "clevel": _LEVEL, "shuffle": "shuffle"}
+    return {
+        "zarr_format": 3,
+        "node_type": "array",
+        "shape": list(shape),
+        "data_type": dtype.name,
+        "chunk_grid": {"name": "regular", "configuration": {"chunk_shape": list(chunks)}},
+        "chunk_key_encoding": {"name": "default", "configuration": {"separator": "/"}},
+        "fill_value": "NaN" if fill != fill else fill,
+        "codecs": [
+            {"name": "bytes", "configuration": {"endian": "little"}},
+            {"name": "blosc", "configuration": {**compression, "blocksize": _BLOCK_BYTES}},
+            {"name": "crc32c"},
+        ],
+        "dimension_names": list(dims),
+        "attributes": attrs,
+    }
+
+
+def parse(metadata: dict[str, Any]) -> Layout:
+    """Read a zarr.json, or a .zarray with its .zattrs under "attributes"."""
+    return _parse_v3(metadata) if metadata["zarr_format"] == 3 else _parse_v2(metadata)
+
+
+def _parse_v3(metadata: dict[str, Any]) -> Layout:
+    shape, attrs = tuple(metadata["shape"]), dict(metadata.get("attributes") or {})
+    file_shape = tuple(metadata["chunk_grid"]["configuration"]["chunk_shape"])
+    first, *rest = metadata["codecs"]
+    settings = first.get("configuration", {})
+    numeric = str(metadata["data_type"]).rstrip("0123456789") in ("bool", "int", "uint", "float")
+    dtype = np.dtype(metadata["data_type"] if numeric else object)
+    direct = numeric and first["name"] == "bytes" and {codec["name"] for codec in rest} <= _DIRECT
+    if dtype.kind == "f" and isinstance(attrs.get("_FillValue"), str):  # xarray's spelling of a float
+        attrs["_FillValue"] = struct.unpack("<d", base64.b64decode(attrs["_FillValue"]))[0]
+    keys = metadata["chunk_key_encoding"]
+    plain = keys["name"] == "default"
+    return Layout(
+        _dims(metadata.get("dimension_names"), shape),
+        shape,
+        tuple(settings["chunk_shape"]) if first["name"] == "sharding_indexed" else file_shape,
+        file_shape,
+        dtype.newbyteorder(">" if settings.get("endian") == "big" else "<"),
+        _fill(metadata["fill_value"], dtype),
+        attrs,
+        ("c",) if plain else (),
+        keys.get("configuration", {}).get("separator", "/" if plain else "."),
+        tuple({"id": codec["name"]} for codec in reversed(rest)) if direct else None,
+    )
+
+
+def _parse_v2(metadata: dict[str, Any]) -> Layout:
+    shape, chunks, attrs = tuple(metadata["shape"]), tuple(metadata["chunks"]), dict(metadata["attributes"])
+    dtype = np.dtype(metadata["dtype"] if isinstance(metadata["dtype"], str) else object)
+    numeric = dtype.kind in "buif"
+    fill = _fill(metadata["fill_value"], dtype)
+    if numeric and metadata["fill_value"] is not None:
+        attrs.setdefault("_FillValue", fill)  # format 2 has one field for both meanings
+    codecs = [metadata["compressor"], *reversed(metadata.get("filters") or [])]
+    return Layout(
+        _dims(attrs.pop("_ARRAY_DIMENSIONS", None), shape),
+        shape,
+        chunks,
+        chunks,
+        dtype if numeric else np.dtype(object),
+        fill,
+        attrs,
+        (),
+        metadata.get("dimension_separator") or ".",
+        tuple(filter(None, codecs)) if numeric else None,
+        metadata["order"],
+    )
+
+
+def _dims(names: list[str | None] | None, shape: Index) -> tuple[str, ...]:
+    """An array that does not name its dimensions is taken to be in a cube's order."""
+    usual = (*(f"dim_{i}" for i in range(len(shape))), *_DEFAULT_DIMS)[len(_DEFAULT_DIMS) :]
+    return tuple(name or other for name, other in zip(names or usual, usual, strict=True))
+
+
+def _fill(value: Any, dtype: np.dtype[Any]) -> Any:
+    if dtype.kind not in "buif":
+        return None
+    if isinstance(value, str) and value.startswith("0x"):
+        return np.frombuffer(bytes.fromhex(value[2:]), dtype.newbyteorder(">"))[0]
+    return dtype.type(value or 0)

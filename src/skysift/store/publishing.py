@@ -1,0 +1,126 @@
+"""An output and its work folder: a reader finds the whole old result, the whole new one, or nothing."""
+
+import contextlib
+import errno
+import os
+from collections.abc import Iterable, Iterator
+
+from skysift.errors import DamageError, OutputError, SkysiftError
+from skysift.store import manifest
+from skysift.store.claim import Claim
+from skysift.store.folder import Folder, LocalFolder, RemoteFolder
+from skysift.store.manifest import MANIFEST, PRIVATE, RECORDS, ROOT
+from skysift.store.verifying import audit
+
+_CLAIMS = "claims"
+
+
+class Destination:
+    """Where a result goes. `.NAME.work` beside it holds the claims, and a work folder for each recipe."""
+
+    def __init__(self, folder: Folder, inputs: Iterable[Folder]) -> None:
+        self.folder, self.area = folder, folder.beside(".{}.work")
+        for source in inputs:
+            if folder.holds(source) or source.holds(folder):
+                raise OutputError(
+                    f"The output {folder} would change the input {source}, and an input is never changed. "
+                    "Choose another output."
+                )
+        if isinstance(folder, LocalFolder) and os.path.ismount(folder.path):
+            raise OutputError(
+                f"{folder} is a mount point, which cannot be renamed. Choose a folder inside it."
+            )
+        if isinstance(folder, RemoteFolder) and "/" not in folder.path.split("://")[-1]:
+            raise OutputError(
+                f"{folder} is a whole bucket. Choose a name inside it, such as {folder}/maps.zarr."
+            )
+        self._claim = Claim(self.area / _CLAIMS, str(folder))
+
+    @contextlib.contextmanager
+    def claimed(self) -> Iterator[None]:
+        """Be the only run on this output."""
+        try:
+            with self._claim:
+                yield
+        except OSError as error:
+            if isinstance(error, SkysiftError):
+                raise
+            if error.errno in (errno.ENOSPC, errno.EDQUOT):
+                raise OutputError(
+                    f"The disk that holds {self.folder} is full. Free some space and run the same command "
+                    f"again: it resumes from {self.area}."
+                ) from error
+            if str(error.filename).startswith(os.path.dirname(self.area.path)):
+                raise OutputError(
+                    f"{self.folder} cannot be written: {error.strerror} ({error.filename})."
+                ) from error
+            raise
+        finally:
+            if isinstance(self.area, LocalFolder):
+                for empty in (self.area / _CLAIMS, self.area):
+                    with contextlib.suppress(OSError):
+                        os.rmdir(empty.path)
+
+    def is_done(self, recipe: str, overwrite: bool) -> bool:
+        """Whether this very result is there, undamaged. Refuses to replace what must be kept."""
+        if not self.folder.is_file() and not self.folder.names():
+            return False
+        if not manifest.is_ours(self.folder):
+            raise OutputError(
+                f"{self.folder} exists and skysift did not write it, so it is never replaced, even with "
+                "--overwrite. Choose another output, or remove it yourself."
+            )
+        if self.folder.stamp(ROOT) is None and (self.work(recipe)).stamp(ROOT) is not None:
+            return False  # this run was killed while it published
+        with contextlib.suppress(DamageError):
+            if (manifest.read(self.folder) or {}).get("recipe") == recipe:
+                found = audit(self.folder)
+                if not found.edited:  # if it is only damaged, making it again loses nothing
+                    return not found.faults
+        if not overwrite:
+            raise OutputError(
+                f"{self.folder} holds another result: the options, the input or the store itself have changed. "
+                "Add --overwrite (overwrite=True) to replace it, or choose another output."
+            )
+        return False
+
+    def work(self, recipe: str) -> Folder:
+        return self.area / recipe
+
+    def publish(self, recipe: str) -> None:
+        """Put a finished work folder in the output's place."""
+        work = self.work(recipe)
+        if isinstance(work, LocalFolder):
+            replacing = bool(self.folder.names())
+            work.settle(sync=replacing)  # a power cut must not cost both results
+            self._claim.confirm()
+            if replacing:
+                old = self.area / "old"
+                _discard(old)
+                os.rename(self.folder.path, old.path)
+            os.rename(work.path, self.folder.path)
+        else:
+            assert isinstance(work, RemoteFolder)
+            self._claim.confirm()
+            # The manifest stays throughout, so that the next run knows a half-copied output as ours.
+            self.folder.remove(ROOT)
+            self.folder.write(MANIFEST, work.read(MANIFEST) or b"")
+            for name in self.folder.names():
+                if name != PRIVATE:
+                    _discard(self.folder / name)
+                    self.folder.remove(name)
+            (self.folder / RECORDS).clear()
+            work.copy_to(self.folder, skip=ROOT)
+            self._claim.confirm()
+            self.folder.write(ROOT, work.read(ROOT) or b"")
+
+    def tidy(self, *only: str) -> None:
+        """Delete these work folders, or all."""
+        for name in only or self.area.names():
+            if name != _CLAIMS:
+                _discard(self.area / name)
+
+
+def _discard(folder: Folder) -> None:
+    folder.remove(ROOT)  # first, so that a part is never taken for the whole
+    folder.clear()

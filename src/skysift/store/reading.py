@@ -1,0 +1,154 @@
+"""Open a Zarr store of format 2 or 3, whoever wrote it."""
+
+import hashlib
+import json
+import socket
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from skysift.errors import DamageError, InputError, NotFoundError
+from skysift.store import layout, manifest
+from skysift.store.arrays import Cache, ChunkedArray, regular_edges
+from skysift.store.checksum import digest
+from skysift.store.decoding import Decoder
+from skysift.store.folder import Folder
+from skysift.store.layout import Index, Layout
+from skysift.store.manifest import MANIFEST, REMEDY, ROOT
+
+
+class StoredArray(ChunkedArray):
+    location: Folder
+
+    def __init__(self, folder: Folder, name: str, form: Layout, ours: bool, run: str | None) -> None:
+        self.location, self.name, self.layout = folder, name, form
+        self.dims, self.shape, self.chunks = form.dims, form.shape, form.chunks
+        self.edges = regular_edges(form.shape, form.chunks)
+        self.strict = ours and form.checksummed  # we write every chunk, so none may be missing
+        self._run = run
+        self._decode = Decoder.of(form.attrs) if form.dtype.kind != "O" else np.asarray
+        self.dtype = self._decode.dtype(form.dtype) if isinstance(self._decode, Decoder) else form.dtype
+
+    @property
+    def stored_itemsize(self) -> int:
+        return self.layout.dtype.itemsize
+
+    def key(self, index: Index) -> str:
+        return f"{self.name}/{self.layout.key(index)}"
+
+    def load(self, index: Index, cache: Cache) -> NDArray[Any]:
+        if self.layout.codecs is None:
+            corner = [i * size for i, size in zip(index, self.chunks, strict=True)]
+            slices = tuple(
+                slice(start, start + size) for start, size in zip(corner, self.chunks, strict=True)
+            )
+            return self._decoded(index, lambda: np.asarray(self._zarr[slices]))
+        data = self.location.read(self.key(index))
+        if data is not None:
+            return self._decoded(index, lambda: self.layout.decode(data))
+        if self.strict:
+            raise self._damage(index, "missing")
+        return self._decode(np.full(self.chunks, self.layout.fill, self.layout.dtype))
+
+    def _decoded(self, index: Index, raw: Any) -> NDArray[Any]:
+        try:
+            values = raw()
+        except MemoryError:
+            raise
+        except Exception as error:  # each codec has its own kinds
+            raise self._damage(index, f"damaged ({error})") from None
+        return self._decode(values)
+
+    def _damage(self, index: Index, fault: str) -> DamageError:
+        self.check_current()
+        return DamageError(f"{self.location}: chunk {self.key(index)} is {fault}. {REMEDY}")
+
+    @cached_property
+    def _zarr(self) -> Any:
+        import zarr
+
+        return zarr.open_array((self.location / self.name).path, mode="r")
+
+    def stamp(self, index: Index) -> tuple[str, str | None]:
+        return self.key(index), self.location.stamp(self.key(index))
+
+    def identity(self) -> str:
+        # A sum of hashes needs neither the files in order nor a list of them.
+        lines = (f"{key} {stamp}".encode() for key, stamp in (self.location / self.name).files())
+        return digest(self.layout, sum(int.from_bytes(hashlib.sha256(line).digest()) for line in lines))
+
+    def check_current(self) -> None:
+        if self._run is not None:
+            current = (manifest.read(self.location) or {}).get("run") == self._run
+        else:  # else every chunk would count as missing, which means the fill value
+            current = any(self.location.stamp(f"{self.name}/{file}") for file in (ROOT, ".zarray"))
+        if not current:
+            raise InputError(
+                f"{self.location} was replaced or removed after it was opened, or cannot be seen from "
+                f"{socket.gethostname()}. Open it again, on storage that every worker shares."
+            )
+
+
+@dataclass(frozen=True)
+class Store:
+    folder: Folder
+    arrays: dict[str, StoredArray]
+    attrs: dict[str, Any]
+    ours: bool
+
+
+def open_store(folder: Folder) -> Store:
+    """Read a store's metadata. Consolidated copies of it are ignored, since they go stale."""
+    listed = manifest.read(folder)
+    files = listed["files"] if listed else {}
+
+    def document(key: str) -> Any:
+        data = folder.read(key)
+        fault = manifest.fault(listed, key, data) if listed and key in files else None
+        try:
+            if fault is None:
+                return data if data is None else json.loads(data)
+        except (ValueError, RecursionError):
+            fault = "damaged"
+        raise DamageError(f"{folder}: {key} is {fault}. {REMEDY}")
+
+    def metadata(prefix: str, old_name: str) -> Any:
+        if (found := document(prefix + ROOT)) is None and (found := document(prefix + old_name)) is not None:
+            found["attributes"] = document(prefix + ".zattrs") or {}
+        return found
+
+    if (root := metadata("", ".zgroup")) is None or root.get("node_type") == "array":
+        raise _not_a_store(folder)
+    arrays = {}
+    names = {key.split("/")[0] for key in files} | set(folder.names())
+    for name in sorted(name for name in names if name != ROOT and not name.startswith(".")):
+        found = metadata(f"{name}/", ".zarray")
+        if found is not None and found.get("node_type") != "group":
+            try:
+                form = layout.parse(found)
+                arrays[name] = StoredArray(
+                    folder, name, form, f"{name}/{ROOT}" in files, listed and listed["run"]
+                )
+            except (KeyError, TypeError, ValueError) as error:
+                raise DamageError(
+                    f"{folder}: the metadata of {name} is not valid ({error!r}). {REMEDY}"
+                ) from None
+    if listed and (manifest.read(folder) or {}).get("run") != listed["run"]:
+        raise InputError(f"{folder} was replaced while it was being opened. Open it again.")
+    return Store(folder, arrays, root.get("attributes") or {}, listed is not None)
+
+
+def _not_a_store(folder: Folder) -> InputError:
+    if folder.is_file():
+        return InputError(
+            f"{folder} is a file, not a Zarr store. Make a cube from FITS with `skysift ingest`."
+        )
+    if not folder.names():
+        return NotFoundError(f"{folder} does not exist, or is empty. Check the path.")
+    return InputError(
+        f"{folder} is not a Zarr store of variables: it has no group's {ROOT} or .zgroup, and no {MANIFEST}. "
+        "Name the folder that xarray's to_zarr or `skysift ingest` wrote."
+    )

@@ -1,0 +1,121 @@
+"""Find every damaged or missing file of a store."""
+
+import json
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field
+from itertools import islice
+from typing import Annotated, Any
+
+from dask.system import CPU_COUNT
+
+from skysift.errors import DamageError
+from skysift.options import Option, PathLike, checked, path
+from skysift.store import layout, manifest
+from skysift.store.arrays import Cache
+from skysift.store.checksum import is_sealed, unseal_json
+from skysift.store.folder import Folder, LocalFolder
+from skysift.store.layout import Index
+from skysift.store.manifest import MANIFEST, PRIVATE, RECORDS, REMEDY, ROOT
+from skysift.store.reading import StoredArray, open_store
+
+
+@checked
+def verify(store: Annotated[PathLike, Option("A Zarr store.", path, "STORE")]) -> dict[str, Any]:
+    """Check every chunk of a store, and name those that are damaged or missing.
+
+    In a store that skysift did not write, a missing chunk is the fill value, and a chunk without a
+    checksum can only be tested by decoding it.
+    """
+    folder = Folder.at(store)
+    found = audit(folder)
+    problem = f"{folder} has {len(found.faults):,} damaged or missing file(s). {REMEDY}"
+    return {
+        "path": str(folder),
+        "ok": not found.faults,
+        "error": problem if found.faults else None,
+        "chunks": found.chunks,
+        "without_checksum": found.without_checksum,
+        **{
+            kind: sorted(k for k, fault in found.faults.items() if fault == kind)
+            for kind in ("damaged", "missing")
+        },
+    }
+
+
+@dataclass
+class Audit:
+    faults: dict[str, str] = field(default_factory=dict)  # a file's key to "missing" or "damaged"
+    edited: bool = False  # another tool has made a sound change to what we wrote
+    chunks: int = 0
+    without_checksum: int = 0
+
+
+def audit(folder: Folder) -> Audit:
+    found = Audit()
+    try:
+        listed = manifest.read(folder)
+    except DamageError:
+        return Audit({MANIFEST: "missing" if folder.stamp(MANIFEST) is None else "damaged"})
+    arrays = _check_metadata(folder, listed, found) if listed else []
+    if not found.faults:
+        arrays = list(open_store(folder).arrays.values())  # with any that a user has added
+    threads = CPU_COUNT if isinstance(folder, LocalFolder) else 32
+
+    # What the records say was written, less what is there, as a sum of hashes that needs no list.
+    recorded: dict[str, int] = {}
+    keys = (f"{RECORDS}/{key}" for key, _ in (folder / RECORDS).files())
+    for key, record in _in_parallel(lambda key: unseal_json(folder.read(key)), keys, threads):
+        if record is None:
+            found.faults[key] = "damaged"
+        for chunk, checksum in record["wrote"].items() if record else ():
+            name = chunk.split("/")[0]
+            recorded[name] = recorded.get(name, 0) + hash((chunk, checksum))
+
+    chunks = ((array, index) for array in arrays if all(array.shape) for _, index in array.touches({}))
+    for (array, index), state in _in_parallel(lambda chunk: _chunk_state(*chunk), chunks, threads):
+        found.chunks += 1
+        found.without_checksum += not array.layout.checksummed
+        if state in ("missing", "damaged"):
+            found.faults[array.key(index)] = state
+        elif array.name in recorded:
+            recorded[array.name] -= hash((array.key(index), state))
+    found.edited |= not found.faults and any(recorded.values())
+    return found
+
+
+def _check_metadata(folder: Folder, listed: dict[str, Any], found: Audit) -> list[StoredArray]:
+    arrays = []
+    for key, (length, _) in listed["files"].items():
+        data = folder.read(key)
+        try:
+            if fault := manifest.fault(listed, key, data):
+                found.faults[key] = fault
+            elif (metadata := json.loads(data or b"")) and key != ROOT:
+                arrays.append(StoredArray(folder, key.split("/")[0], layout.parse(metadata), True, None))
+        except (KeyError, TypeError, ValueError):
+            found.faults[key] = "damaged"
+        found.edited |= key not in found.faults and len(data or b"") != length
+    found.edited |= not set(folder.names()) <= {PRIVATE, *(key.split("/")[0] for key in listed["files"])}
+    return arrays
+
+
+def _chunk_state(array: StoredArray, index: Index) -> str:
+    """ "missing", "damaged", or else the chunk's checksum if we gave it one."""
+    if array.strict:
+        data = array.location.read(array.key(index))
+        return "missing" if data is None else data[-4:].hex() if is_sealed(data) else "damaged"
+    try:
+        array.load(index, Cache())
+    except DamageError:
+        return "damaged"
+    return ""
+
+
+def _in_parallel(
+    function: Callable[[Any], Any], items: Iterable[Any], threads: int
+) -> Iterator[tuple[Any, Any]]:
+    stream = iter(items)
+    with ThreadPoolExecutor(threads) as pool:
+        while batch := list(islice(stream, 1024)):
+            yield from zip(batch, pool.map(function, batch), strict=True)
