@@ -23,6 +23,9 @@ if TYPE_CHECKING:
 _HOMES = {
     "info": "describing",
     "log_pvalue": "analysis.tails",
+    "connect": "cluster.connecting",
+    "Distribution": "analysis.distribution",
+    "moments": "analysis.moments",
     "open_cube": "blocks.source",
     "pvalue": "analysis.tails",
     "scan": "analysis.scan",

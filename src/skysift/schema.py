@@ -25,19 +25,20 @@ class Variable:
 
     dtype: str
     attrs: Mapping[str, Any] = field(default_factory=dict)
+    shuffle: str = "shuffle"  # Blosc's: by bit suits small counts; noise gains too little to pay for any
 
     @property
     def fill(self) -> Any:
-        return {"f": np.nan, "i": -1, "b": False}[np.dtype(self.dtype).kind]
+        return {"f": np.nan, "i": -1, "u": 0, "b": False}[np.dtype(self.dtype).kind]
 
 
 VARIABLES = {
-    "counts": Variable("int32", {"long_name": "photon counts"}),
+    "counts": Variable("int32", {"long_name": "photon counts"}, "bitshuffle"),
     "model": Variable("float32", {"long_name": "expected counts"}),
     "mask": Variable("bool", {"long_name": "true where the pixel is to be used"}),
     "exposure": Variable("float32", {"long_name": "exposure"}),
-    "signed_logp": Variable("float32", {"long_name": "-log10 p, negative for a deficit"}),
-    "residual": Variable("float32", {"long_name": "counts - model where significant"}),
+    "signed_logp": Variable("float32", {"long_name": "-log10 p, negative for a deficit"}, "noshuffle"),
+    "residual": Variable("float32", {"long_name": "counts - model where significant"}, "noshuffle"),
 }
 
 

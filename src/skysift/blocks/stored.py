@@ -22,7 +22,7 @@ class StoreSink(Sink):
         self.work, self._resuming = work, resuming
         self._records = f"{RECORDS}/{step.fingerprint()}"
         self._chunks = step.grid.block_shape
-        self._fills = {name: variable.fill for name, variable in step.maps.items() if write_maps}
+        self._variables = step.maps if write_maps else {}
 
     def check(self) -> None:
         # Else a worker without the shared storage would quietly fill a folder of its own.
@@ -47,8 +47,8 @@ class StoreSink(Sink):
 
     def keep(self, block: Block, stamps: Any, maps: Maps, summary: Summary) -> None:
         wrote = dict(
-            write_chunk(self.work, name, block.index, self._chunks, maps[name], fill)
-            for name, fill in self._fills.items()
+            write_chunk(self.work, name, block.index, self._chunks, maps[name], variable)
+            for name, variable in self._variables.items()
         )
         self.work.write(self._record(block), seal_json({"read": stamps, "wrote": wrote, "summary": summary}))
 

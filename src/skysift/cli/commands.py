@@ -18,16 +18,17 @@ from skysift.options import Option, declared, flag
 class Command:
     function: str
     purpose: str
-    printer: str = "totals"  # in `printing`
+    printer: str = "printing:totals"  # a function in this package
     computes: bool = True
 
 
 COMMANDS = {
-    "demo": Command("skysift.demo:demo", "Simulate a sky, run everything, and say what was found.", "demo"),
+    "demo": Command("skysift.demo:demo", "Simulate a sky, and say what was found in it.", "printing:demo"),
     "simulate": Command("skysift:simulate", "Make a cube of a simulated sky."),
-    "scan": Command("skysift:scan", "Test each pixel's counts against the model.", "scan"),
-    "info": Command("skysift:info", "Describe a cube or a result.", "info", computes=False),
-    "verify": Command("skysift:verify", "Name each damaged or missing chunk.", "verify", computes=False),
+    "scan": Command("skysift:scan", "Test each pixel's counts against the model.", "printing:scan"),
+    "moments": Command("skysift:moments", "Map the moments of a cube along one dimension."),
+    "info": Command("skysift:info", "Describe a cube or a result.", "printing:info", computes=False),
+    "verify": Command("skysift:verify", "Name each damaged or missing chunk.", "printing:verify", False),
 }
 
 
@@ -41,10 +42,18 @@ def build(name: str) -> click.Command:
         click.Option(["--quiet", "-q"], is_flag=True, help="Show no progress and no table."),
     ]
 
-    def run(as_json: bool, quiet: bool, **given: Any) -> None:
+    if command.computes:
+        text = "A profile's name or YAML file, or a scheduler's address.  [default: laptop]"
+        parameters.append(click.Option(["--cluster"], metavar="PROFILE|ADDRESS", help=text))
+
+    def run(as_json: bool, quiet: bool, cluster: str | None = None, **given: Any) -> None:
         from skysift.cli import printing
 
         with contextlib.ExitStack() as stack:
+            if cluster is not None:
+                from skysift.cluster.connecting import connect
+
+                stack.enter_context(connect(cluster))
             if command.computes and not quiet and sys.stderr.isatty():
                 stack.enter_context(printing.progress_bars())
             result = function(**{key: value for key, value in given.items() if value not in (None, ())})
@@ -54,7 +63,7 @@ def build(name: str) -> click.Command:
         if as_json:
             click.echo(json.dumps(printing.strict(summary), indent=2))
         elif not quiet:
-            getattr(printing, command.printer)(summary)
+            pkgutil.resolve_name(f"skysift.cli.{command.printer}")(summary)
             if given.get("output"):
                 printing.written(given["output"])
         if summary.get("error"):

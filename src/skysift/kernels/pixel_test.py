@@ -46,20 +46,20 @@ def _pixel_test(pixels: Any, cut: float, signed_logp: Any, residual: Any, tallie
             if bad >= 0:
                 return bad
             signed_tails(n, mean, size, signed, scratch)
-            for i in range(size):
-                at = np.uint64(start + i)
-                signed_logp[at] = signed[i] * _PER_DECADE
-                # A masked pixel fails the comparison, and its NaN mean carries over.
-                residual[at] = 0.0 if abs(signed[i]) <= -cut else n[i] - mean[i]
-            _tally(n, mean, signed, size, cut, tallies[plane])
+            _write(n, mean, signed, cut, signed_logp[start : start + size], residual[start:], tallies[plane])
     return -1
 
 
 @summing
-def _tally(n: Floats, mean: Floats, signed: Floats, size: int, cut: float, into: Floats) -> None:
+def _write(
+    n: Floats, mean: Floats, signed: Floats, cut: float, logp: Any, residual: Any, into: Floats
+) -> None:
     tested = excess = deficit = unmodelled = 0
     counts_total = model_total = 0.0
-    for i in range(size):
+    for i in range(logp.size):
+        logp[i] = signed[i] * _PER_DECADE
+        # A masked pixel fails the comparison, and its NaN mean carries over.
+        residual[i] = 0.0 if abs(signed[i]) <= -cut else n[i] - mean[i]
         unmasked = mean[i] == mean[i]
         tested += int(unmasked)
         excess += int(signed[i] > -cut)

@@ -13,6 +13,7 @@ from skysift.kernels.jit import helper, inline, kernel
 from skysift.kernels.lanes import prefetch
 
 TILE = 1024
+_GROUP = 128
 MODEL_NOISE = -1e-4  # a model between this and 0 is interpolation noise
 _TYPES = [np.dtype(name) for name in ("f4", "f8", "i4", "i8", "i2", "u1", "u2")]
 
@@ -24,6 +25,7 @@ class Column(NamedTuple):
 
     raw: NDArray[np.uint8]
     code: int
+    width: int
 
 
 class BadPixel(Exception):
@@ -70,21 +72,18 @@ def _column(array: NDArray[Any]) -> Column:
     dtype = dtype if dtype in _TYPES else np.dtype(np.float64)
     raw = np.require(array, dtype, "CA").reshape(-1).view(np.uint8)
     raw.flags.writeable = False  # numba would compile again for a writable one
-    return Column(raw, _TYPES.index(dtype))
+    return Column(raw, _TYPES.index(dtype), dtype.itemsize)
 
 
 @helper
 def _convert(values: NDArray[Any], start: int, size: int, out: Floats) -> None:
     for i in range(size):
         out[i] = values[np.uint64(start + i)]
-    # The next tile arrives while this one is computed.
-    for i in range(0, TILE, 64 // values.itemsize):
-        prefetch(values, start + TILE + i)
 
 
 @helper
 def _load(column: Column, start: int, size: int, out: Floats) -> None:
-    raw, code = column
+    raw, code, _ = column
     if code == 0:
         _convert(raw.view(np.float32), start, size, out)
     elif code == 1:
@@ -102,6 +101,12 @@ def _load(column: Column, start: int, size: int, out: Floats) -> None:
 
 
 @inline
+def _fetch(column: Column, start: int) -> None:
+    for line in range(0, _GROUP * column.width, 64):
+        prefetch(column.raw, start * column.width + line)
+
+
+@inline
 def _is_count(value: float) -> bool:
     return (value >= 0.0) & (value - np.floor(value) == 0.0)  # inf - inf is NaN
 
@@ -116,8 +121,13 @@ def load_tile(pixels: Any, start: int, size: int, n: Floats, mean: Floats) -> in
         for i in range(size):
             mean[i] = mean[i] if use[np.uint64(start + i)] else np.nan
     odd = 0
-    for i in range(size):
-        odd |= int(not (_is_count(n[i]) & (mean[i] >= 0.0) & (mean[i] < np.inf)))
+    for group in range(0, size, _GROUP):
+        # Asked for a little at a time, the next tile arrives while this one is computed.
+        _fetch(counts, start + TILE + group)
+        _fetch(model, start + TILE + group)
+        for i in range(group, min(group + _GROUP, size)):
+            count, expected = n[np.uint64(i)], mean[np.uint64(i)]
+            odd |= int(not (_is_count(count) & (expected >= 0.0) & (expected < np.inf)))
     if not odd:  # most tiles have nothing to mask or refuse
         return -1
     first_bad = size

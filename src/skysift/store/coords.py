@@ -5,12 +5,13 @@ import json
 import math
 import warnings
 from collections.abc import Iterator, Mapping
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import pandas as pd
 import xarray as xr
 
+from skysift.schema import Variable
 from skysift.store import layout
 from skysift.store.arrays import Cache, regular_edges
 from skysift.store.checksum import digest
@@ -51,18 +52,15 @@ def coordinate_files(name: str, variable: xr.Variable) -> Iterator[tuple[str, by
         yield from _files_by_xarray(name, variable)
         return
     chunks = _chunks(variable.shape)
-    fill = np.nan if variable.dtype.kind == "f" else variable.dtype.type(0).item()
-    dims = tuple(map(str, variable.dims))
-    described = layout.describe(
-        dims, variable.shape, chunks, variable.dtype, fill, json_attrs(variable.attrs)
-    )
+    stored = Variable(variable.dtype.name)
+    described = layout.describe(cast(Any, variable.sizes), chunks, stored, json_attrs(variable.attrs))
     yield f"{name}/{ROOT}", to_json(described)
     form = layout.parse(described)
     for index, values in _pieces(variable):
         padding = [(0, size - have) for size, have in zip(chunks, values.shape, strict=True)]
         yield (
             f"{name}/{form.key(index)}",
-            b"".join(layout.encode(np.pad(values, padding) if padding else values)),
+            b"".join(layout.encode(np.pad(values, padding) if padding else values, stored.shuffle)),
         )
 
 

@@ -6,6 +6,7 @@ codec chains go straight to numcodecs. Whatever else an array uses is left to za
 
 import base64
 import struct
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,6 +15,7 @@ import numpy as np
 from numcodecs import blosc
 from numpy.typing import NDArray
 
+from skysift.schema import Variable
 from skysift.store.checksum import is_sealed, trailer
 
 blosc.use_threads = False  # Dask does the threading
@@ -21,7 +23,8 @@ blosc.use_threads = False  # Dask does the threading
 Index = tuple[int, ...]
 _DIRECT = {"blosc", "zstd", "gzip", "crc32c"}
 _DEFAULT_DIMS = ("time", "energy", "y", "x")
-_LEVEL, _BLOCK_BYTES = 5, 0
+_LEVEL, _BLOCK_BYTES = 1, 1 << 16
+_SHUFFLES = {"noshuffle": blosc.NOSHUFFLE, "shuffle": blosc.SHUFFLE, "bitshuffle": blosc.BITSHUFFLE}
 
 
 @dataclass(frozen=True)
@@ -65,23 +68,23 @@ class Layout:
         return np.frombuffer(data, self.dtype).reshape(self.chunks, order=self.order)  # type: ignore[call-overload]
 
 
-def encode(chunk: NDArray[Any]) -> tuple[bytes, bytes]:
-    """The two parts of a chunk's file in a store of ours: Blosc LZ4 with byte shuffle, and its checksum."""
+def encode(chunk: NDArray[Any], shuffle: str) -> tuple[bytes, bytes]:
+    """The two parts of a chunk's file in a store of ours: Blosc LZ4, and its checksum."""
     little = np.ascontiguousarray(chunk, chunk.dtype.newbyteorder("<"))
-    data = blosc.compress(little, b"lz4", _LEVEL, blosc.SHUFFLE, _BLOCK_BYTES)
+    data = blosc.compress(little, b"lz4", _LEVEL, _SHUFFLES[shuffle], _BLOCK_BYTES)
     return data, trailer(data)
 
 
 def describe(
-    dims: tuple[str, ...], shape: Index, chunks: Index, dtype: Any, fill: Any, attrs: dict[str, Any]
+    sizes: Mapping[str, int], chunks: Index, variable: Variable, attrs: dict[str, Any]
 ) -> dict[str, Any]:
     """The zarr.json of an array whose chunks `encode` makes."""
-    dtype = np.dtype(dtype)
-    compression = {"typesize": dtype.itemsize, "cname": "lz4", "clevel": _LEVEL, "shuffle": "shuffle"}
+    dtype, fill = np.dtype(variable.dtype), variable.fill
+    compression = {"typesize": dtype.itemsize, "cname": "lz4", "clevel": _LEVEL, "shuffle": variable.shuffle}
     return {
         "zarr_format": 3,
         "node_type": "array",
-        "shape": list(shape),
+        "shape": list(sizes.values()),
         "data_type": dtype.name,
         "chunk_grid": {"name": "regular", "configuration": {"chunk_shape": list(chunks)}},
         "chunk_key_encoding": {"name": "default", "configuration": {"separator": "/"}},
@@ -91,7 +94,7 @@ def describe(
             {"name": "blosc", "configuration": {**compression, "blocksize": _BLOCK_BYTES}},
             {"name": "crc32c"},
         ],
-        "dimension_names": list(dims),
+        "dimension_names": list(sizes),
         "attributes": attrs,
     }
 

@@ -18,15 +18,15 @@ from skysift.store.manifest import ROOT
 
 
 def write_chunk(
-    folder: Folder, name: str, index: Index, chunks: Index, values: NDArray[Any], fill: Any
+    folder: Folder, name: str, index: Index, chunks: Index, values: NDArray[Any], variable: Variable
 ) -> tuple[str, str]:
     """Write one whole chunk, padded at the array's edge. Return its key and checksum."""
     if values.shape != chunks:
-        padded = np.full(chunks, fill, values.dtype)
+        padded = np.full(chunks, variable.fill, values.dtype)
         padded[tuple(map(slice, values.shape))] = values
         values = padded
     key = "/".join((name, "c", *map(str, index)))
-    data, checksum = layout.encode(values)
+    data, checksum = layout.encode(values, variable.shuffle)
     folder.write(key, data, checksum)
     return key, checksum.hex()
 
@@ -39,7 +39,7 @@ def describe_variable(
         attrs["_FillValue"] = variable.fill
     if attached := [n for n, v in coords.variables.items() if v.dims != (n,) and set(v.dims) <= set(sizes)]:
         attrs["coordinates"] = " ".join(map(str, attached))
-    return layout.describe(tuple(sizes), tuple(sizes.values()), chunks, variable.dtype, variable.fill, attrs)
+    return layout.describe(sizes, chunks, variable, attrs)
 
 
 def finish(
