@@ -19,6 +19,10 @@ class Accessor:
         """Test each pixel's counts against the model. See `skysift.scan`."""
         return skysift.scan(self._dataset, **options)
 
+    def fit(self, *args: Any, **options: Any) -> Any:
+        """Fit components to the counts. See `skysift.fit`."""
+        return skysift.fit(self._dataset, *args, **options)
+
     def distribution(self, *args: Any, **options: Any) -> Any:
         """The cube as a distribution over its dimensions. See `skysift.Distribution.from_cube`."""
         return skysift.Distribution.from_cube(self._dataset, *args, **options)
@@ -32,3 +36,26 @@ class Accessor:
         from skysift.blocks.summaries import summary_of
 
         return summary_of(self._dataset)
+
+    def to_fits(self, output: Any, **options: Any) -> dict[str, Any]:
+        """Write the maps as FITS. See `skysift.to_fits`."""
+        return skysift.to_fits(self._dataset, output, **options)
+
+    @property
+    def wcs(self) -> "WCS":
+        """A new astropy WCS of the last two axes, as they are after any selection."""
+        from skysift.sky.geometry import image_of
+
+        return image_of(self._dataset).wcs()
+
+    def sky_coords(self) -> "SkyCoord":
+        """The centre of every pixel, shaped (y, x) or (cell,). NaN off the sky."""
+        from skysift.sky.geometry import sky_of
+
+        return sky_of(self._dataset).sky_coords()
+
+    def cutout(self, position: "SkyCoord", size: Any) -> xr.Dataset:
+        """A box of `size`, an angle or (height, width), around a position. On HEALPix, a disc that wide."""
+        from skysift.sky.cutouts import cutout
+
+        return cutout(self._dataset, position, size)

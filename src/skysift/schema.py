@@ -69,9 +69,9 @@ def check_variable(
 
 def ambiguous_model(label: str, dim: str) -> InputError:
     return InputError(
-        f"{label}: the model has no {dim} dimension, so it could be for each of the {PLURAL[dim]} or for their "
-        f"total. If it is the total, sum them all ({SUM_OPTION[dim]}). If it holds for each, broadcast it: "
-        "cube['model'] = cube.model.broadcast_like(cube.counts)."
+        f"{label}: the model has no {dim} dimension, so it could be for each of the {PLURAL[dim]} or for "
+        f"their total. If it is the total, sum them all ({SUM_OPTION[dim]}). If it holds for each, "
+        "broadcast it: cube['model'] = cube.model.broadcast_like(cube.counts)."
     )
 
 
@@ -111,8 +111,8 @@ def check_disjoint(label: str, coords: xr.Dataset, dim: str) -> None:
     if shared.any():
         a, b = order[np.argmax(shared) :][:2]
         raise InputError(
-            f"{label}: the {PLURAL[dim]} {low[a]} to {high[a]} and {low[b]} to {high[b]} overlap, so they share "
-            f"photons and cannot be combined. Select {PLURAL[dim]} that do not overlap."
+            f"{label}: the {PLURAL[dim]} {low[a]} to {high[a]} and {low[b]} to {high[b]} overlap, so they "
+            f"share photons and cannot be combined. Select {PLURAL[dim]} that do not overlap."
         )
 
 

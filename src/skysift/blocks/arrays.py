@@ -2,7 +2,7 @@
 
 import itertools
 import uuid
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -68,52 +68,58 @@ def unmasked(values: Any) -> NDArray[Any]:
     return np.asarray(values)
 
 
-class Taken(Array):
-    """Some positions along one dimension of another array."""
+class Derived(Array):
+    """Values computed from other arrays as they are read."""
 
-    def __init__(self, array: Array, dim: str, positions: Sequence[int]) -> None:
-        self._array, self._dim, self._positions = array, dim, list(positions)
-        self.dims, self.dtype, self.chunks = array.dims, array.dtype, array.chunks
-        self.shape = tuple({**array.sizes, dim: len(positions)}.values())
-
-    def _regions(self, region: Region) -> Iterator[Region]:
-        wanted = self._positions[region.get(self._dim, slice(None))]
-        for _, pairs in itertools.groupby(enumerate(wanted), lambda pair: pair[1] - pair[0]):
-            run = [position for _, position in pairs]
-            yield {**region, self._dim: slice(run[0], run[-1] + 1)}
-
-    def read(self, region: Region, cache: Cache) -> NDArray[Any]:
-        parts = [self._array.read(part, cache) for part in self._regions(region)]
-        return parts[0] if len(parts) == 1 else np.concatenate(parts, self.dims.index(self._dim))
-
-    def touches(self, region: Region) -> Iterator[tuple[Array, Index]]:
-        return itertools.chain.from_iterable(map(self._array.touches, self._regions(region)))
-
-    def leaves(self) -> Iterator[Array]:
-        return self._array.leaves()
-
-
-class Sum(Array):
-    """Arrays added by dimension name."""
-
-    def __init__(self, terms: Sequence[Array]) -> None:
-        self._terms = terms
-        sizes = {dim: size for term in terms for dim, size in term.sizes.items()}
-        self.dims, self.dtype = in_order(sizes), np.dtype(np.float64)
-        self.shape = tuple(sizes[dim] for dim in self.dims)
-        widest = max(terms, key=lambda term: len(term.dims))
+    def __init__(self, inputs: Sequence[Array], sizes: Mapping[str, int], dtype: np.dtype[Any]) -> None:
+        self.inputs, self.dims, self.shape, self.dtype = inputs, tuple(sizes), tuple(sizes.values()), dtype
+        widest = max(inputs, key=lambda array: len(array.dims))
         if widest.chunks:
             steps = dict(zip(widest.dims, widest.chunks, strict=True))
             self.chunks = tuple(steps.get(dim, 1) for dim in self.dims)
 
+    def parts(self, region: Region) -> Iterator[tuple[Array, Region]]:
+        """What a region is made from."""
+        return ((array, region) for array in self.inputs)
+
+    def touches(self, region: Region) -> Iterator[tuple[Array, Index]]:
+        return (chunk for array, part in self.parts(region) for chunk in array.touches(part))
+
+    def leaves(self) -> Iterator[Array]:
+        return (leaf for array in self.inputs for leaf in array.leaves())
+
+
+class Taken(Derived):
+    """Some positions along one dimension of another array."""
+
+    def __init__(self, array: Array, dim: str, positions: Sequence[int]) -> None:
+        super().__init__([array], {**array.sizes, dim: len(positions)}, array.dtype)
+        self._dim, self._positions = dim, list(positions)
+
+    def parts(self, region: Region) -> Iterator[tuple[Array, Region]]:
+        wanted = self._positions[region.get(self._dim, slice(None))]
+        for _, pairs in itertools.groupby(enumerate(wanted), lambda pair: pair[1] - pair[0]):
+            run = [position for _, position in pairs]
+            yield self.inputs[0], {**region, self._dim: slice(run[0], run[-1] + 1)}
+
+    def read(self, region: Region, cache: Cache) -> NDArray[Any]:
+        parts = [array.read(part, cache) for array, part in self.parts(region)]
+        return parts[0] if len(parts) == 1 else np.concatenate(parts, self.dims.index(self._dim))
+
+
+class Sum(Derived):
+    """Arrays added by dimension name."""
+
+    def __init__(self, terms: Sequence[Array]) -> None:
+        super().__init__(terms, broadcast_sizes(terms), np.dtype(np.float64))
+
     def read(self, region: Region, cache: Cache) -> NDArray[Any]:
         total = np.zeros([part.stop - part.start for part in self.slices(region)])
-        for term in self._terms:
+        for term in self.inputs:
             total += term.aligned(region, self.dims, cache)
         return total
 
-    def touches(self, region: Region) -> Iterator[tuple[Array, Index]]:
-        return itertools.chain.from_iterable(term.touches(region) for term in self._terms)
 
-    def leaves(self) -> Iterator[Array]:
-        return itertools.chain.from_iterable(term.leaves() for term in self._terms)
+def broadcast_sizes(arrays: Sequence[Array]) -> dict[str, int]:
+    sizes = {dim: size for array in arrays for dim, size in array.sizes.items()}
+    return {dim: sizes[dim] for dim in in_order(sizes)}

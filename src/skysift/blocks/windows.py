@@ -4,6 +4,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
 from skysift.blocks.grid import Block
+from skysift.sky.edges import Edges
 from skysift.store.arrays import Region
 
 
@@ -19,15 +20,6 @@ class Window:
 
     shape: tuple[int, ...]
     pieces: tuple[Piece, ...]
-
-
-@dataclass(frozen=True)
-class Edges:
-    """What lies beyond an image's edges."""
-
-    wraps: bool = False  # x goes once around the sphere
-    bottom: int | None = None  # if a pole is there: 0 where it lies on the edge, 1 where on the row's centre
-    top: int | None = None
 
 
 def with_margin(block: Block, sizes: Mapping[str, int], margin: tuple[int, int], edges: Edges) -> Window:

@@ -25,8 +25,14 @@ class Command:
 COMMANDS = {
     "demo": Command("skysift.demo:demo", "Simulate a sky, and say what was found in it.", "printing:demo"),
     "simulate": Command("skysift:simulate", "Make a cube of a simulated sky."),
+    "ingest": Command("skysift:read_fits", "Make a cube from FITS images, HEALPix maps or .npy."),
+    "bin": Command("skysift:bin_events", "Make a cube from event lists.", "printing_events:binned"),
     "scan": Command("skysift:scan", "Test each pixel's counts against the model.", "printing:scan"),
+    "fit": Command(
+        "skysift.analysis.fitting:fit_command", "Fit the model to the counts.", "printing_fit:fit"
+    ),
     "moments": Command("skysift:moments", "Map the moments of a cube along one dimension."),
+    "export": Command("skysift:to_fits", "Write a cube or a result as FITS.", computes=False),
     "info": Command("skysift:info", "Describe a cube or a result.", "printing:info", computes=False),
     "verify": Command("skysift:verify", "Name each damaged or missing chunk.", "printing:verify", False),
 }

@@ -106,7 +106,8 @@ def scan(summary: Mapping[str, Any]) -> None:
         ([name, *(row[c] for c in columns)] for name, row in rows),
     )
     click.echo(
-        f"{summary['rejected']:,} of {summary['tested']:,} pixels reject the model at alpha = {summary['alpha']:g}."
+        f"{summary['rejected']:,} of {summary['tested']:,} pixels reject the model at alpha = "
+        f"{summary['alpha']:g}."
     )
 
 

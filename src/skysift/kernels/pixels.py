@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from skysift.kernels.jit import helper, inline, kernel
+from skysift.kernels.jit import helper, inline, kernel, summing
 from skysift.kernels.lanes import prefetch
 
 TILE = 1024
@@ -60,6 +60,12 @@ class Pixels(NamedTuple):
         counts, model, used = np.zeros(shape), np.zeros(shape), np.zeros(shape, np.bool_)
         self.add_to(counts, model, used)
         return counts, model, used
+
+    def totals(self) -> tuple[float, float]:
+        """Check the pixels, and sum the counts and the model of those that are not masked."""
+        sums = np.zeros(2)
+        self.run(_total, self.counts.size, sums)
+        return float(sums[0]), float(sums[1])
 
     def add_to(self, counts: Floats, model: Floats, used: NDArray[np.bool_]) -> None:
         """Add the unmasked pixels to contiguous sums that lack their leading axes."""
@@ -157,3 +163,24 @@ def _add(pixels: Any, total: int, counts: Floats, model: Floats, used: NDArray[n
                 model[at] += mean[i] if unmasked else 0.0
                 used[at] |= unmasked
     return -1
+
+
+@kernel
+def _total(pixels: Any, total: int, sums: Floats) -> int:
+    n, mean = np.empty(TILE), np.empty(TILE)
+    for start in range(0, total, TILE):
+        size = min(TILE, total - start)
+        bad = load_tile(pixels, start, size, n, mean)
+        if bad >= 0:
+            return bad
+        sums[0] += nansum(n, size)
+        sums[1] += nansum(mean, size)
+    return -1
+
+
+@summing
+def nansum(values: Floats, size: int) -> float:
+    total = 0.0
+    for i in range(size):
+        total += values[i] if values[i] == values[i] else 0.0
+    return total

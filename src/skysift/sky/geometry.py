@@ -46,6 +46,13 @@ def sky_of(cube: xr.Dataset) -> Geometry:
     return geometry
 
 
+def image_of(cube: xr.Dataset) -> ImageGeometry:
+    if not isinstance(geometry := geometry_of(cube), ImageGeometry):
+        way = "It is a HEALPix map: use sky_coords()" if geometry else "Ingest it from a file that has one"
+        raise InputError(f"The cube has no WCS. {way}.")
+    return geometry
+
+
 def _evenly_spaced(cube: xr.Dataset, dim: str) -> range | None:
     index: Any = cube.indexes.get(dim)
     if isinstance(index, pd.RangeIndex):

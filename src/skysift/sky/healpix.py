@@ -3,17 +3,24 @@
 from dataclasses import dataclass
 from typing import Any
 
+import astropy.units as u
 import astropy_healpix
 import numpy as np
 import pandas as pd
 import xarray as xr
-from astropy.coordinates import SkyCoord
+from astropy.coordinates import SkyCoord, angular_separation
 from numpy.typing import ArrayLike, NDArray
 
 from skysift.errors import InputError
 from skysift.sky.marker import sky_coordinate
 
 LARGEST_NSIDE = 1 << 29
+COORDSYS = {"galactic": "GAL", "icrs": "CEL", "barycentricmeanecliptic": "E"}
+_FRAMES = {
+    "galactic": ("g", "gal", "galactic"),
+    "icrs": ("c", "q", "cel", "equ", "celestial", "equatorial", "icrs", "fk5", "j2000"),
+    "barycentricmeanecliptic": ("e", "ecl", "ecliptic", "barycentricmeanecliptic"),
+}
 Cells = range | NDArray[np.int64]  # a range costs no memory, whatever the NSIDE
 
 
@@ -35,6 +42,10 @@ class HealpixGeometry:
     def all_sky(self) -> bool:
         return len(self.cells) == 12 * self.nside**2
 
+    @property
+    def in_order_all_sky(self) -> bool:
+        return self.all_sky and isinstance(self.cells, range)
+
     def coords(self) -> dict[str, xr.Variable]:
         cells = pd.RangeIndex(self.cells) if isinstance(self.cells, range) else self.cells
         attrs = {"nside": self.nside, "ordering": "NESTED"} | (
@@ -44,8 +55,7 @@ class HealpixGeometry:
 
     def numbers(self, part: slice = slice(None)) -> NDArray[np.int64]:
         """The pixel numbers at some positions along `cell`."""
-        cells = self.cells[part]
-        return np.arange(cells.start, cells.stop, cells.step) if isinstance(cells, range) else cells
+        return numbers(self.cells[part])
 
     def frame(self) -> Any:
         return SkyCoord(0, 0, unit="deg", frame=self.frame_name).frame.replicate_without_data()
@@ -66,6 +76,29 @@ class HealpixGeometry:
 def check_nside(label: str, nside: Any) -> int:
     if not isinstance(nside, int | np.integer) or not 0 < nside <= LARGEST_NSIDE or nside & (nside - 1):
         raise InputError(
-            f"{label}: NSIDE is {nside}, but NESTED order needs a power of 2, up to 2^29. Bin the data on such a grid."
+            f"{label}: NSIDE is {nside}, but NESTED order needs a power of 2, up to 2^29. Bin the data on "
+            "such a grid."
         )
     return int(nside)
+
+
+def numbers(cells: Cells) -> NDArray[np.int64]:
+    return np.arange(cells.start, cells.stop, cells.step) if isinstance(cells, range) else cells
+
+
+def frame_name(text: str) -> str | None:
+    """astropy's name for a frame as headers and users spell it."""
+    return next((name for name, spellings in _FRAMES.items() if text.strip().lower() in spellings), None)
+
+
+def parse_frame(value: Any) -> str:
+    if (name := frame_name(str(value))) is None:
+        raise ValueError("galactic, icrs or ecliptic")
+    return name
+
+
+def disc(nside: int, lon: float, lat: float, radius: float) -> NDArray[np.int64]:
+    """The sorted NESTED pixels whose centres lie within a radius of a point, all in degrees."""
+    sky, centre = astropy_healpix.HEALPix(nside, "nested"), (lon * u.deg, lat * u.deg)
+    near = np.sort(sky.cone_search_lonlat(*centre, min(radius, 180) * u.deg))
+    return near[angular_separation(*sky.healpix_to_lonlat(near), *centre) <= radius * u.deg]

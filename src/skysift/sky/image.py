@@ -13,7 +13,10 @@ from astropy.wcs.utils import proj_plane_pixel_scales, wcs_to_celestial_frame
 from astropy.wcs.wcs import WCSHDO_SIP
 from numpy.typing import ArrayLike, NDArray
 
+from skysift.sky.edges import Edges
 from skysift.sky.marker import sky_coordinate
+
+_SLACK = 0.05  # pixels by which a header's rounding may miss the seam or a pole
 
 
 @dataclass(frozen=True)
@@ -71,6 +74,25 @@ class ImageGeometry:
             wcs.sip = Sip(*map(rescaled, (sip.a, sip.b, sip.ap, sip.bp), (0, 1, 0, 1)), wcs.wcs.crpix)
         wcs.array_shape = (len(self.rows), len(self.columns))
         return wcs
+
+    def edges(self) -> Edges:
+        """An upright plate carrée map may wrap in longitude, and then may reach a pole."""
+        if not self.on_sky:
+            return Edges()
+        wcs = self.wcs()
+        (step_x, skew_x), (skew_y, step_y) = wcs.pixel_scale_matrix
+        upright = wcs.wcs.lng == 0 and wcs.wcs.ctype[0].endswith("CAR") and abs(skew_x) + abs(skew_y) < 1e-9
+        if not upright or abs(360 / abs(step_x) - len(self.columns)) > _SLACK:
+            return Edges()
+
+        def pole(row: int) -> int | None:
+            rows_to_go = (90 - abs((row + 1 - wcs.wcs.crpix[1]) * step_y)) / abs(step_y)
+            outward = (row + 1 - wcs.wcs.crpix[1]) * (1 if row else -1) > 0
+            return next(
+                (on for on, gap in enumerate((0.5, 0)) if outward and abs(rows_to_go - gap) < _SLACK), None
+            )
+
+        return Edges(True, pole(0), pole(len(self.rows) - 1))
 
     def frame(self) -> Any:
         return wcs_to_celestial_frame(self.parent_wcs())

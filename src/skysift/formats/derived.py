@@ -1,0 +1,121 @@
+"""Arrays that ingest makes of others: stacked, interpolated, or turned into a mask."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from skysift.blocks.arrays import Derived, broadcast_sizes
+from skysift.schema import in_order
+from skysift.sky.image import ImageGeometry
+from skysift.store.arrays import Array, Cache, ChunkedArray, Region, regular_edges
+from skysift.store.checksum import digest
+from skysift.store.layout import Index
+
+
+class Squeezed(Derived):
+    """Without a dimension of length 1."""
+
+    def __init__(self, array: Array, dim: str) -> None:
+        super().__init__([array], {d: size for d, size in array.sizes.items() if d != dim}, array.dtype)
+        self._dim = dim
+
+    def parts(self, region: Region) -> Iterator[tuple[Array, Region]]:
+        yield self.inputs[0], {**region, self._dim: slice(0, 1)}
+
+    def read(self, region: Region, cache: Cache) -> NDArray[Any]:
+        ((array, part),) = self.parts(region)
+        return array.read(part, cache).squeeze(array.dims.index(self._dim))
+
+
+class Stacked(Derived):
+    """Arrays one after another along a dimension, which is new to those that lack it."""
+
+    def __init__(self, arrays: Sequence[Array], dim: str) -> None:
+        self._dim, self._ends = dim, np.cumsum([array.sizes.get(dim, 1) for array in arrays]).tolist()
+        sizes = {**arrays[0].sizes, dim: self._ends[-1]}
+        super().__init__(
+            arrays, {d: sizes[d] for d in in_order(sizes)}, np.result_type(*{a.dtype for a in arrays})
+        )
+
+    def parts(self, region: Region) -> Iterator[tuple[Array, Region]]:
+        wanted = region.get(self._dim) or slice(0, self._ends[-1])
+        first, last = np.searchsorted(self._ends, [wanted.start, wanted.stop - 1], side="right")
+        for i in range(first, last + 1):
+            start = self._ends[i - 1] if i else 0
+            span = slice(max(wanted.start, start) - start, min(wanted.stop, self._ends[i]) - start)
+            yield self.inputs[i], {**region, self._dim: span}
+
+    def read(self, region: Region, cache: Cache) -> NDArray[Any]:
+        parts = [array.aligned(part, self.dims, cache) for array, part in self.parts(region)]
+        return parts[0] if len(parts) == 1 else np.concatenate(parts, self.dims.index(self._dim))
+
+
+class Interpolated(Derived):
+    """Linear between the planes along energy. `positions` are fractional plane numbers."""
+
+    def __init__(self, array: Array, positions: NDArray[np.float64]) -> None:
+        sizes = {**array.sizes, "energy": len(positions)}
+        super().__init__([array], sizes, np.result_type(array.dtype, np.float32))
+        self._positions = positions
+
+    def parts(self, region: Region) -> Iterator[tuple[Array, Region]]:
+        for position in self._positions[region.get("energy", slice(None))]:
+            yield (
+                self.inputs[0],
+                {**region, "energy": slice(int(np.floor(position)), int(np.ceil(position)) + 1)},
+            )
+
+    def read(self, region: Region, cache: Cache) -> NDArray[Any]:
+        axis, planes = self.dims.index("energy"), []
+        shares = self._positions[region.get("energy", slice(None))] % 1
+        for share, (array, part) in zip(shares, self.parts(region), strict=True):
+            pair = array.read(part, cache).astype(np.float64)
+            planes.append((1 - share) * pair.take(0, axis) + share * pair.take(-1, axis))
+        return np.stack(planes, axis).astype(self.dtype)
+
+
+class Usable(Derived):
+    """True where every mask is non-zero and no exclusion is. A blank in either drops the pixel."""
+
+    def __init__(self, masks: Sequence[Array], exclusions: Sequence[Array] = ()) -> None:
+        super().__init__([*masks, *exclusions], broadcast_sizes([*masks, *exclusions]), np.dtype(bool))
+        self._masks = len(masks)
+
+    def read(self, region: Region, cache: Cache) -> NDArray[Any]:
+        use = np.ones([part.stop - part.start for part in self.slices(region)], bool)
+        for i, array in enumerate(self.inputs):
+            values = array.aligned(region, self.dims, cache)
+            use &= (values != 0) & (values == values) if i < self._masks else values == 0
+        return use
+
+
+class OnSky(ChunkedArray):
+    """True for the pixels whose centres lie on the sky, which the corners of an Aitoff map do not."""
+
+    def __init__(self, geometry: ImageGeometry, chunks: Index) -> None:
+        self._geometry, self.chunks = geometry, chunks
+        self.dims, self.shape, self.dtype = ("y", "x"), tuple(geometry.sizes.values()), np.dtype(bool)
+        self.edges = regular_edges(self.shape, chunks)
+
+    def load(self, index: Index, cache: Cache) -> NDArray[Any]:
+        rows, columns = (
+            np.asarray(run[i * size : (i + 1) * size])
+            for run, i, size in zip(
+                (self._geometry.rows, self._geometry.columns), index, self.chunks, strict=True
+            )
+        )
+        return np.isfinite(self._geometry.lonlat(columns[None, :], rows[:, None])[1])
+
+    def identity(self) -> str:
+        return digest(self._geometry)
+
+    @staticmethod
+    def is_needed(geometry: ImageGeometry) -> bool:
+        """Off-sky pixels always reach the image's border."""
+        if not geometry.on_sky:
+            return False
+        rows, columns = np.asarray(geometry.rows), np.asarray(geometry.columns)
+        sides = [(columns[None, :], rows[[0, -1], None]), (columns[None, [0, -1]], rows[:, None])]
+        return not all(np.isfinite(geometry.lonlat(x, y)[1]).all() for x, y in sides)

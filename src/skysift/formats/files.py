@@ -1,0 +1,141 @@
+"""Input files as plain local bytes: one that is compressed or remote is unpacked once."""
+
+import bz2
+import contextlib
+import gzip
+import lzma
+import os
+import shutil
+import socket
+import tempfile
+import zlib
+from dataclasses import dataclass
+from typing import IO, Any
+
+from skysift.errors import InputError
+from skysift.options import PathLike
+from skysift.store.arrays import Array
+from skysift.store.folder import Folder, LocalFolder, without_credentials
+from skysift.store.layout import Index
+from skysift.store.publishing import Destination
+
+FITS_START, NPY_START = b"SIMPLE  =", b"\x93NUMPY"
+_UNPACKERS: dict[bytes, Any] = {b"\x1f\x8b": gzip.open, b"BZh": bz2.open, b"\xfd7zXZ": lzma.open}
+
+
+class Scratch:
+    """Room for unpacked files. It lies beside a local output, where workers can see it and a rerun tidies it.
+
+    It is deleted on `close`, or when the last array that reads from it is gone.
+    """
+
+    def __init__(self, output: PathLike | None = None) -> None:
+        folder = None if output is None else Folder.at(output)
+        self._parent = Destination(folder, []).area.path if isinstance(folder, LocalFolder) else None
+        self._folder: tempfile.TemporaryDirectory[str] | None = None
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {"_parent": None, "_folder": None}  # a worker's copy must not delete the files
+
+    def new_path(self) -> str:
+        if self._folder is None:
+            if self._parent:
+                os.makedirs(self._parent, exist_ok=True)
+            self._folder = tempfile.TemporaryDirectory(
+                "", "skysift-", self._parent, ignore_cleanup_errors=True
+            )
+        handle, path = tempfile.mkstemp(dir=self._folder.name)
+        os.close(handle)
+        return path
+
+    def close(self) -> None:
+        if self._folder is not None:
+            self._folder.cleanup()
+            with contextlib.suppress(OSError, TypeError):
+                os.rmdir(self._parent)  # type: ignore[arg-type]
+
+
+@dataclass(frozen=True)
+class InputFile:
+    label: str
+    location: Folder  # of the original
+    local: str  # the plain bytes
+    stamp: str | None  # of the original, from before it was read
+    is_fits: bool
+    scratch: Scratch
+
+    @staticmethod
+    def open(path: str, scratch: Scratch) -> "InputFile":
+        location, label = Folder.at(path), without_credentials(path)
+        stamp, local = _stamp(location), location.path
+        with contextlib.ExitStack() as stack:
+            stream = packed = stack.enter_context(_open(location))
+            start = _peek(stream)
+            try:
+                for magic, unpacker in _UNPACKERS.items():
+                    if start.startswith(magic):
+                        stream = stack.enter_context(unpacker(packed))
+                start = stream.read(len(FITS_START))
+                if not start.startswith((FITS_START, NPY_START)):
+                    problem = "is neither a FITS file nor a .npy array" if start else "is empty"
+                    raise InputError(f"{label} {problem}. Check the path, or fetch the file again.")
+                if stream is not packed or not isinstance(location, LocalFolder):
+                    with open(local := scratch.new_path(), "wb") as plain:
+                        plain.write(start)
+                        shutil.copyfileobj(stream, plain, 1 << 20)
+            except (EOFError, zlib.error, lzma.LZMAError, OSError) as error:
+                if isinstance(error, OSError) and error.errno:
+                    raise
+                raise InputError(
+                    f"{label} is truncated or damaged ({error}). Fetch the file again."
+                ) from None
+        return InputFile(label, location, local, stamp, start == FITS_START, scratch)
+
+    def current_stamp(self) -> str | None:
+        return _stamp(self.location)
+
+    def check_current(self) -> None:
+        if not os.path.exists(self.local):
+            raise InputError(
+                f"{self.label} cannot be seen from {socket.gethostname()}, at {self.local}. Put it on "
+                "storage that every worker shares; a compressed file is unpacked beside a local output, or "
+                "else in TMPDIR."
+            )
+        if isinstance(self.location, LocalFolder) and self.local == self.location.path:  # noqa: SIM102
+            if self.current_stamp() != self.stamp:
+                raise InputError(f"{self.label} changed after it was opened. Run the command again.")
+
+
+class FileArray(Array):
+    """Values in one part of an input file."""
+
+    def __init__(self, file: InputFile, part: str) -> None:
+        self.file, self._part, self.location = file, part, file.location
+
+    def stamp(self, index: Index) -> tuple[str, str | None]:
+        return f"{self.location}[{self._part}]", self.file.stamp
+
+    def identity(self) -> str:
+        self.file.check_current()
+        return f"{self._part} {self.file.stamp} {self.file.current_stamp()}"
+
+    def check_current(self) -> None:
+        self.file.check_current()
+
+
+def _stamp(location: Folder) -> str | None:
+    return location.beside("").stamp(os.path.basename(location.path))
+
+
+def _open(location: Folder) -> Any:
+    if isinstance(location, LocalFolder):
+        return open(location.path, "rb")
+    import fsspec
+
+    return fsspec.open(location.path, "rb")
+
+
+def _peek(stream: IO[bytes]) -> bytes:
+    start = stream.read(8)
+    stream.seek(0)
+    return start

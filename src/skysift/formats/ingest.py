@@ -1,0 +1,257 @@
+"""From an instrument's files to a cube."""
+
+import dataclasses
+import os
+import re
+import warnings
+from collections.abc import Mapping, Sequence
+from typing import Annotated, Any
+
+import numpy as np
+import xarray as xr
+
+from skysift.blocks.arrays import Sum
+from skysift.blocks.grid import tiled_grid
+from skysift.blocks.jobs import Job, Summarise
+from skysift.errors import InputError, OptionError
+from skysift.formats.assembling import read_counts, read_like
+from skysift.formats.axes import Axis
+from skysift.formats.copying import Copy, TooManyCounts, copy_grid
+from skysift.formats.derived import OnSky, Usable
+from skysift.formats.edges import EnergyEdges
+from skysift.formats.files import Scratch
+from skysift.formats.maps import ROLES, MapReader, SkyMap, is_map
+from skysift.formats.matching import same_bins
+from skysift.formats.naming import expand, src_list
+from skysift.options import Option, Output, Overwrite, PathLike, checked, choice, path
+from skysift.schema import COMPONENT, LEADING, VARIABLES, Variable, ambiguous_model
+from skysift.sky.healpix import HealpixGeometry, parse_frame
+from skysift.sky.image import ImageGeometry
+from skysift.store.arrays import Array
+
+VERSION = 1
+Sources = PathLike | Sequence[PathLike] | None
+Ordering = Annotated[
+    str | None,
+    Option(
+        "The order of HEALPix maps that do not state theirs; none for a plain image.",
+        lambda v: choice("ring", "nested", "none")(re.sub(r"(?i)^nest$", "nested", str(v))),
+        "ring|nested",
+    ),
+]
+Frame = Annotated[
+    str | None, Option("The frame of HEALPix maps that do not state theirs.", parse_frame, "galactic|icrs")
+]
+
+
+def _models(value: Any) -> list[str]:
+    if isinstance(value, Mapping):
+        return [f"{name}={text}" for name, texts in value.items() for text in src_list(texts)]
+    return src_list(value)
+
+
+@checked
+def read_fits(
+    dataset: Annotated[
+        PathLike | None, Option("One file with the counts, and perhaps the rest.", path, "DATASET")
+    ] = None,
+    *,
+    counts: Annotated[Sources, Option("The counts.", src_list, "SRC", repeated=True)] = None,
+    model: Annotated[
+        Sources | Mapping[str, Any],
+        Option("Expected counts. Named ones add up.", _models, "[NAME=]SRC", repeated=True),
+    ] = None,
+    mask: Annotated[
+        Sources, Option("Keep the pixels that are not 0 here.", src_list, "SRC", repeated=True)
+    ] = None,
+    exclude: Annotated[
+        Sources, Option("Drop the pixels that are not 0 here.", src_list, "SRC", repeated=True)
+    ] = None,
+    exposure: Annotated[Sources, Option("The exposure; 0 is masked.", src_list, "SRC", repeated=True)] = None,
+    energy_edges: EnergyEdges = None,
+    stack: Annotated[
+        str, Option("What several files are: bands or epochs.", choice("energy", "time"), "energy|time")
+    ] = "energy",
+    ordering: Ordering = None,
+    frame: Frame = None,
+    output: Output = None,
+    overwrite: Overwrite = False,
+) -> xr.Dataset:
+    """Make a cube from FITS images, FITS cubes, HEALPix maps or .npy arrays.
+
+    SRC is a path, path[HDU] with a name or a number, or a quoted glob with one file for each band.
+    Every value is checked, and all maps must be on the grid and the bands of the counts.
+
+    Returns
+    -------
+    xarray.Dataset
+        The cube. Without `output` it reads the files on demand.
+    """
+    given: dict[str, Any] = {
+        "counts": counts,
+        "model": model,
+        "mask": mask,
+        "exclude": exclude,
+        "exposure": exposure,
+    }
+    reader = MapReader(Scratch(output), ordering, frame)
+    try:
+        found = _from_dataset(reader, os.fspath(dataset), given) if dataset is not None else {}
+        if not (counts or found):
+            raise OptionError("There are no counts to read. Name a DATASET file, or use --counts.")
+        cube, arrays = _variables(reader, given, found, stack, energy_edges)
+        reader.check_options()
+        coords = cube.geometry.coords() | (cube.band.coords(scalar=True) if cube.band else {})
+        coords |= {name: variable for axis in cube.axes for name, variable in axis.coords().items()}
+        options = {"dataset": dataset, **given, "stack": stack, "ordering": ordering, "frame": frame}
+        options["energy_edges"] = energy_edges and str(energy_edges)
+        job = Job(
+            "ingest", VERSION, options, xr.Dataset(coords=coords), [found.array for found in arrays.values()]
+        )
+        try:
+            return job.run(lambda summarise: _passes(arrays, "int32", output, summarise), output, overwrite)
+        except TooManyCounts:
+            return job.run(lambda summarise: _passes(arrays, "int64", output, summarise), output, overwrite)
+    finally:
+        if output is not None:
+            reader.scratch.close()
+
+
+def _from_dataset(reader: MapReader, text: str, given: dict[str, Any]) -> dict[str, list[str]]:
+    """The SRCs that a dataset file supplies, by role. Options take their place."""
+    sources = expand(text)
+    if given["counts"] and {src.path for text in given["counts"] for src in expand(text)} != {
+        s.path for s in sources
+    }:
+        raise OptionError(
+            f"Both the dataset {text} and --counts name counts. Give one of them; and put a glob in quotes, "
+            "or the shell splits it."
+        )
+    found: dict[str, list[str]] = {"counts": [text]}
+    maps = {hdu.name for hdu in reader.hdus(sources[0].path)[1] if is_map(hdu)}
+
+    def in_each(name: str) -> list[str]:
+        return [f"{src.path}[{name}]" for src in sources]
+
+    if len(maps) > 1:
+        for role in ("model", "exposure", "mask"):
+            if named := [name for name in ROLES[role] if name in maps]:
+                found[role] = in_each(named[0])
+                if named[1:] and not given[role]:
+                    warnings.warn(
+                        f"{text}: the {role} is {named[0]}, not {named[1]}. --{role} overrules that.",
+                        stacklevel=2,
+                    )
+        parts = sorted(name for name in maps if name.startswith(COMPONENT.upper()))
+        if parts and "MODEL" in maps and "BACKGROUND" not in maps:  # as `export` writes them
+            found["model"] = [
+                f"{name[len(COMPONENT) :].lower()}={src}" for name in parts for src in in_each(name)
+            ]
+    return found
+
+
+def _variables(
+    reader: MapReader, given: dict[str, Any], found: dict[str, list[str]], dim: str, edges: Axis | None
+) -> tuple[SkyMap, dict[str, SkyMap]]:
+    """The counts with their final bands, and every variable by name."""
+    as_stored = read_counts(reader, given["counts"] or found["counts"], dim, force=dim == "time")
+    counts = _with_edges(as_stored, edges) if edges else as_stored
+    # Other files of the same pipeline state the same bands, also where --energy-edges corrects them.
+    like = as_stored if (own := as_stored.axis("energy")) and own.centres is not None else counts
+    if (bands := counts.axis("energy")) and bands.centres is None:
+        warnings.warn(
+            f"{counts.label} does not give its bands' energies. --energy-edges adds them.", stacklevel=2
+        )
+    variables = {
+        "counts": counts,
+        **_model_parts(reader, given["model"] or found.get("model", []), like, dim),
+    }
+
+    if given["exposure"]:
+        variables["exposure"] = read_like(reader, given["exposure"], "exposure", counts, dim)
+    elif "exposure" in found:
+        try:
+            variables["exposure"] = read_like(reader, found["exposure"], "exposure", counts, dim)
+        except InputError as error:  # a dataset's exposure is often on a grid of its own
+            warnings.warn(f"The dataset's exposure is left out. {error}", stacklevel=2)
+
+    def maps(role: str, texts: list[str] | None) -> list[Array]:
+        """One file for each band or epoch if they are that many, and else each applies to all."""
+        per_plane = len(texts or ()) == counts.array.sizes.get(dim) and all(
+            len(expand(text)) == 1 for text in texts or ()
+        )
+        groups = [texts or []] if per_plane else [[text] for text in texts or ()]
+        return [read_like(reader, group, role, like, dim).array for group in groups]
+
+    keep = maps("mask", given["mask"]) + maps("mask", found.get("mask"))
+    drop = maps("exclude", given["exclude"])
+    if isinstance(counts.geometry, ImageGeometry) and OnSky.is_needed(counts.geometry):
+        keep.append(OnSky(counts.geometry, tiled_grid(counts.geometry.sizes).block_shape))
+    if keep or drop:
+        variables["mask"] = SkyMap("the mask", counts.geometry, array=Usable(keep, drop))
+    return counts, variables
+
+
+def _with_edges(counts: SkyMap, edges: Axis) -> SkyMap:
+    own = counts.axis("energy")
+    if edges.size != (own.size if own else 1):
+        raise OptionError(
+            f"energy_edges describes {edges.size} band(s), but {counts.label} has {own.size if own else 1}. "
+            "Give one edge more than there are bands."
+        )
+    if (stated := own or counts.band) and not same_bins(stated, edges):
+        warnings.warn(f"--energy-edges overrules the bands of {counts.label}: {stated}.", stacklevel=2)
+    if own is None:
+        return dataclasses.replace(counts, band=edges)
+    return dataclasses.replace(counts, axes=tuple(edges if axis is own else axis for axis in counts.axes))
+
+
+def _model_parts(reader: MapReader, texts: list[str], counts: SkyMap, dim: str) -> dict[str, SkyMap]:
+    groups: dict[str, list[str]] = {}
+    for text in texts:
+        match = (
+            None if os.path.exists(text) else re.fullmatch(r"([A-Za-z0-9][\w-]*)\s*=\s*(.+)", text, re.ASCII)
+        )
+        groups.setdefault(COMPONENT + match[1] if match else "model", []).append(match[2] if match else text)
+    if "model" in groups and len(groups) > 1:
+        raise OptionError("Some models have names and some do not. Name them all, as in --model iso=FILE.")
+    parts = {name: read_like(reader, group, "model", counts, dim) for name, group in groups.items()}
+    for part in parts.values():
+        if re.search(r"(?i)(/|\bper )\s*\(?(s|sec|cm.*)\b|\bs\W*-1", str(part.units)):
+            warnings.warn(
+                f"{part.label} is in {part.units}, but a model is in counts per pixel.", stacklevel=2
+            )
+    if parts and "model" not in parts:
+        for axis in LEADING:
+            if len({axis in part.array.dims for part in parts.values()}) > 1:
+                raise ambiguous_model(next(p.label for p in parts.values() if axis not in p.array.dims), axis)
+        parts["model"] = SkyMap(
+            "the sum of the models", counts.geometry, array=Sum([part.array for part in parts.values()])
+        )
+    return parts
+
+
+def _passes(
+    variables: dict[str, SkyMap], counts_type: str, output: PathLike | None, summarise: Summarise
+) -> list[Copy]:
+    limits = [variables[name].array for name in ("mask", "exposure") if name in variables]
+    steps = []
+    for name, found in variables.items():
+        variable = VARIABLES.get(name, VARIABLES["model"])
+        if name == "counts":
+            dtype = counts_type if output is not None or found.array.dtype.kind != "f" else "float64"
+        else:  # float32 where that loses nothing
+            dtype = "bool" if name == "mask" else np.result_type(found.array.dtype, np.float32).name
+        attrs = {
+            **variable.attrs,
+            **({"units": str(found.units)} if name == "exposure" and found.units else {}),
+        }
+        grid = copy_grid(found.array, together=name == "mask" or isinstance(found.geometry, HealpixGeometry))
+        use = Usable(limits) if limits and name not in ("mask", "exposure") else None
+        steps.append(
+            Copy(grid, name, found.label, Variable(dtype, attrs, variable.shuffle), found.array, use)
+        )
+    if output is None:
+        for step in steps:  # a bad file is refused now, not at some later use
+            summarise(step)
+    return steps

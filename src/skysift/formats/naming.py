@@ -1,0 +1,70 @@
+"""`SRC`: a path or a glob, with an optional `[HDU]`, and for a HEALPix table a `[COLUMN]` after that."""
+
+import glob
+import os
+import re
+from dataclasses import dataclass
+from typing import Any
+
+from skysift.errors import NotFoundError
+from skysift.options import path
+from skysift.store.folder import without_credentials
+
+
+@dataclass(frozen=True)
+class Src:
+    path: str
+    hdu: str | None = None
+    column: str | None = None
+
+    def __str__(self) -> str:
+        return without_credentials(self.path) + "".join(
+            f"[{part}]" for part in (self.hdu, self.column) if part
+        )
+
+
+def src_list(value: Any) -> list[str]:
+    """Parse an option that takes one SRC or several."""
+    return [path(item) for item in (value if isinstance(value, list | tuple) else [value])]
+
+
+def expand(text: str) -> list[Src]:
+    """The files that a SRC names, in natural order: band2 comes before band10."""
+    # Brackets may be part of a name, so each reading is tried against the files that exist.
+    rest = text.strip()
+    readings: list[tuple[str, list[str]]] = [(text, [])]
+    while len(readings) < 3 and (match := re.fullmatch(r"(.+?)\s*\[([^\[\]]+)\]", rest)):
+        rest = match[1]
+        readings.append((rest, [match[2].strip(" '\""), *readings[-1][1]]))
+    for name, parts in readings:
+        if os.path.isfile(os.path.expanduser(name)):
+            return [Src(os.path.expanduser(name), *parts)]
+    for name, parts in reversed(readings):
+        if found := _matches(name):
+            return [Src(file, *parts) for file in sorted(found, key=natural_key)]
+    name = readings[-1][0]
+    if os.path.isdir(name):
+        raise NotFoundError(
+            f"{name} is a folder. Name a file in it, or several with a quoted glob such as '*.fits'."
+        )
+    problem = "matches no file" if glob.has_magic(name) else "does not exist"
+    raise NotFoundError(f"{without_credentials(name)} {problem}. Check the path.")
+
+
+def natural_key(name: str) -> list[Any]:
+    return [[float(part) if i % 2 else part.lower() for i, part in enumerate(_NUMBER.split(name))], name]
+
+
+# A number may have decimals, as in 0.5keV, but the parts of a date or a version are whole.
+_NUMBER = re.compile(r"((?<![\d.])\d+\.\d+(?!\.?\d)|\d+)")
+
+
+def _matches(pattern: str) -> list[str]:
+    if "://" not in pattern:
+        return [
+            name for name in glob.glob(os.path.expanduser(pattern), recursive=True) if os.path.isfile(name)
+        ]
+    from fsspec.core import url_to_fs
+
+    system, inner = url_to_fs(pattern, use_listings_cache=False)
+    return [system.unstrip_protocol(name) for name in system.glob(inner)]

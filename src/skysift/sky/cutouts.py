@@ -1,0 +1,87 @@
+"""The part of a cube around a position."""
+
+import math
+from typing import Any
+
+import astropy.units as u
+import numpy as np
+import xarray as xr
+from astropy.coordinates import Angle, SkyCoord
+from astropy.wcs.utils import proj_plane_pixel_scales
+
+from skysift.errors import InputError, OptionError
+from skysift.sky.geometry import sky_of
+from skysift.sky.healpix import HealpixGeometry, disc
+from skysift.sky.image import ImageGeometry
+from skysift.sky.marker import SKY
+
+
+def cutout(cube: xr.Dataset, position: SkyCoord, size: Any) -> xr.Dataset:
+    """A box of `size`, one angle or (height, width), cut at the image's edge. On HEALPix, a disc that wide."""
+    geometry = sky_of(cube)
+    height, width = _degrees(size)
+    if not isinstance(position, SkyCoord) or not position.isscalar:
+        raise OptionError("position must be one astropy SkyCoord.")
+    place = position.transform_to(geometry.frame(), merge_attributes=False).spherical
+    if isinstance(geometry, HealpixGeometry):
+        inside = cube.indexes["cell"].get_indexer(
+            disc(geometry.nside, place.lon.deg, place.lat.deg, max(height, width) / 2)
+        )
+        part = cube.isel(cell=inside[inside >= 0])
+    else:
+        part = _box(cube, geometry, position, height, width)
+    if not all(part.sizes[dim] for dim in geometry.sizes):
+        raise InputError(
+            f"The cube has no pixel near ({place.lon.deg:.4f}°, {place.lat.deg:.4f}°) in its own frame."
+        )
+    return part
+
+
+def _box(
+    cube: xr.Dataset, geometry: ImageGeometry, position: SkyCoord, height: float, width: float
+) -> xr.Dataset:
+    wcs = geometry.wcs()
+    centre = np.array(wcs.world_to_pixel(position), float)
+    if not np.isfinite(centre).all():
+        return cube.isel(x=slice(0))
+    sides = [
+        max(round(angle / scale), 1)
+        for angle, scale in zip((width, height), proj_plane_pixel_scales(wcs), strict=True)
+    ]
+    columns, rows = (
+        range(start := math.ceil(c - side / 2), start + side) for c, side in zip(centre, sides, strict=True)
+    )
+    part, across = cube.isel(y=slice(max(rows.start, 0), max(rows.stop, 0))), len(geometry.columns)
+    if (
+        not geometry.edges().wraps
+        or len(columns) >= across
+        or 0 <= columns.start <= across - len(columns)
+        or wcs.wcs.crval[1]
+    ):
+        return part.isel(
+            x=slice(None)
+            if geometry.edges().wraps and len(columns) >= across
+            else slice(max(columns.start, 0), max(columns.stop, 0))
+        )
+    # Over the seam the pixel numbers run on, and the reference point moves to keep them on the projection.
+    numbers = geometry.columns.start + np.asarray(columns) * geometry.columns.step
+    parent = geometry.parent_wcs()
+    shift = numbers[len(numbers) // 2] + 1 - parent.wcs.crpix[0]
+    parent.wcs.crval = [(parent.wcs.crval[0] + shift * parent.pixel_scale_matrix[0, 0]) % 360, 0]
+    parent.wcs.crpix = parent.wcs.crpix + np.array([shift, 0])
+    moved = ImageGeometry.of(parent, (0, 0)).coords()[SKY]
+    return part.isel(x=np.asarray(columns) % across).assign_coords({"x": numbers, SKY: moved})
+
+
+def _degrees(size: Any) -> tuple[float, float]:
+    try:
+        height, width = np.broadcast_to(
+            Angle(list(size) if isinstance(size, tuple) else size).to_value(u.deg), 2
+        )
+        if 0 < height < np.inf and 0 < width < np.inf:
+            return float(height), float(width)
+    except (ValueError, TypeError):
+        pass
+    raise OptionError(
+        f"size must be an angle with its unit, such as '2deg', or two as (height, width), not {size!r}."
+    )
