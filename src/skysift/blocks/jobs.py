@@ -8,19 +8,20 @@ from typing import Any
 import xarray as xr
 
 from skysift.blocks import lazy, summaries
+from skysift.blocks.memory import TooLargeError
 from skysift.blocks.passes import Pass, Summary
 from skysift.blocks.scheduling import execute
 from skysift.blocks.source import Source
 from skysift.blocks.stored import BEGUN, StoreSink
 from skysift.blocks.tasks import Sink
-from skysift.errors import InputError
+from skysift.errors import InputError, SkysiftError
 from skysift.options import PathLike
 from skysift.store import writing
 from skysift.store.arrays import Array
 from skysift.store.checksum import digest
 from skysift.store.coords import coords_digest, json_attrs
 from skysift.store.folder import Folder, without_credentials
-from skysift.store.manifest import FORMAT, ROOT
+from skysift.store.manifest import FORMAT, RECORDS, ROOT
 from skysift.store.publishing import Destination
 from skysift.version import __version__
 
@@ -49,8 +50,11 @@ class Job:
             if not destination.is_done(recipe, overwrite):
                 try:
                     self._fill(destination.work(recipe), plan, recipe, identity)
-                except InputError:  # mended input has another recipe, so this work is of no use
-                    destination.tidy(recipe)
+                except SkysiftError as error:
+                    # Mended input has another recipe, so work on bad input is of no use.
+                    is_bad = isinstance(error, InputError) and not isinstance(error, TooLargeError)
+                    if is_bad or not (destination.work(recipe) / RECORDS).names():
+                        destination.tidy(recipe)
                     raise
                 destination.publish(recipe)
             destination.tidy()

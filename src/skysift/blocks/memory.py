@@ -8,6 +8,10 @@ from skysift.errors import InputError
 _SURELY_FITS = 512 << 20
 
 
+class TooLargeError(InputError):
+    """A block does not fit in memory. With more, the same run can go on."""
+
+
 def task_bytes(step: Pass) -> int:
     """A block with its reach, its maps, and one chunk of each input as read and as decoded."""
     grid = step.grid
@@ -31,8 +35,8 @@ def threads_that_fit(step: Pass, threads: int) -> int:
 def refuse_unless_fits(step: Pass, limit: int, threads: int, who: str) -> None:
     if (need := task_bytes(step)) * threads > limit:
         each = f", for each of {threads} threads" if threads > 1 else ""
-        raise InputError(
-            f"A block with its reach and its input chunks needs about {need / 1e6:,.0f} MB{each}, but {who} has "
-            f"{limit / 1e6:,.0f} MB. Use more memory or fewer threads a worker, store the cube in smaller "
-            "chunks, or ask for a smaller reach."
+        raise TooLargeError(
+            f"A block with its reach and its input chunks needs about {need / 1e6:,.0f} MB{each}, "
+            f"but {who} has {limit / 1e6:,.0f} MB. Use more memory or fewer threads a worker, "
+            "store the cube in smaller chunks, or ask for a smaller reach."
         )

@@ -1,10 +1,11 @@
 """Cut a pass into tasks, and send them to Dask in bounded batches."""
 
+import contextlib
 import itertools
 import math
 import sys
 import uuid
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Generator, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
@@ -47,7 +48,8 @@ def execute(step: Pass, sink: Sink, title: str) -> Summary:
         results = on_cluster(client, step, sink, runs, advance)
     else:
         results = _on_threads(step, sink, runs, advance)
-    return step.merged(done.summary for done in results)
+    with contextlib.closing(results):  # which stops the tasks, should merging fail or be interrupted
+        return step.merged(done.summary for done in results)
 
 
 def active_client() -> Any:
@@ -67,7 +69,7 @@ def _run_length(step: Pass) -> int:
 
 def _on_threads(
     step: Pass, sink: Sink, runs: Iterator[Run], advance: Callable[[Done], None]
-) -> Iterator[Done]:
+) -> Generator[Done, None, None]:
     serial = dask.config.get("scheduler", None) in ("sync", "synchronous", "single-threaded")
     threads = threads_that_fit(step, 1 if serial else dask.config.get("num_workers", None) or CPU_COUNT)
     if (threads == 1 or len(step.grid) == 1) and not dask_inputs(step):
@@ -80,25 +82,30 @@ def _on_threads(
         if isinstance(result, Done):
             advance(result)
 
+    from dask.task_spec import Task
     from dask.threaded import get
 
+    def task(key: Any, run: Run, given: Any) -> Task:
+        return Task(key, run_blocks, step, sink, run, given)
+
+    name, numbered = f"{type(step).__name__}-{uuid.uuid4().hex}", enumerate(runs)
     # Leaving the pool waits for running tasks, so that none writes after an error or an interrupt.
     with ThreadPoolExecutor(threads) as pool:
-        while batch := list(itertools.islice(runs, max(_BATCH, 8 * threads))):
-            graph, keys = task_graph(step, sink, batch)
-            yield from get(dict(graph), keys, pool=pool, callbacks=[(None, None, None, finished, None)])
+        while batch := dict(itertools.islice(numbered, max(_BATCH, 8 * threads))):
+            graph, keys = task_graph(step, name, batch, task)
+            yield from get(graph, keys, pool=pool, callbacks=[(None, None, None, finished, None)])
 
 
-def task_graph(step: Pass, sink: Sink, batch: list[Run]) -> tuple[Any, list[Any]]:
-    """A graph that runs a batch, and the keys of its tasks."""
+def task_graph(
+    step: Pass, name: str, batch: Mapping[int, Run], task: Callable[[Any, Run, Any], Any]
+) -> tuple[Any, list[Any]]:
+    """A graph that runs some numbered runs, and their keys. `task` takes a key, a run and its Dask chunks."""
     from dask.highlevelgraph import HighLevelGraph
-    from dask.task_spec import Task
 
-    name = f"{type(step).__name__}-{uuid.uuid4().hex}"
     inputs = dask_inputs(step)
-    layer = {
-        (name, i): Task((name, i), run_blocks, step, sink, run, dask_chunks(step, run) if inputs else {})
-        for i, run in enumerate(batch)
+    layer: dict[Any, Any] = {
+        (name, i): task((name, i), run, dask_chunks(step, run) if inputs else {}) for i, run in batch.items()
     }
-    graph = HighLevelGraph.from_collections(name, layer, inputs).cull(set(layer)) if inputs else layer  # type: ignore[arg-type]
-    return graph, list(layer)
+    if not inputs:
+        return layer, list(layer)
+    return dict(HighLevelGraph.from_collections(name, layer, inputs).cull(set(layer))), list(layer)

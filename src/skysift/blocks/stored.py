@@ -20,7 +20,8 @@ class StoreSink(Sink):
 
     def __init__(self, work: Folder, step: Pass, resuming: bool, write_maps: bool = True) -> None:
         self.work, self._resuming = work, resuming
-        self._records = f"{RECORDS}/{step.fingerprint()}"
+        # A pass may run for its summary and later for its maps, and the first must not stand for the second.
+        self._records = f"{RECORDS}/{step.fingerprint()}{'' if write_maps else '-summary'}"
         self._chunks = step.grid.block_shape
         self._variables = step.maps if write_maps else {}
 

@@ -12,6 +12,8 @@ from skysift.cli.commands import COMMANDS, build
 from skysift.errors import OptionError, SkysiftError
 from skysift.version import __version__
 
+_ENDINGS = [getattr(signal, name) for name in ("SIGTERM", "SIGHUP") if hasattr(signal, name)]
+
 
 class _Commands(click.Group):
     def list_commands(self, ctx: click.Context) -> list[str]:
@@ -35,7 +37,9 @@ def cli() -> None:
 
 def main() -> None:
     """Exit with 0 when done, 1 on failure, 2 on wrong usage. SKYSIFT_DEBUG=1 shows tracebacks."""
-    signal.signal(signal.SIGTERM, _terminate)
+    for number in _ENDINGS:
+        if signal.getsignal(number) != signal.SIG_IGN:  # as nohup leaves it
+            signal.signal(number, _terminate)
     warnings.formatwarning = lambda message, *_, **__: f"Warning: {message}\n"
     try:
         cli(prog_name="skysift")
@@ -58,4 +62,6 @@ def _explain(error: Exception) -> str:
 
 def _terminate(number: int, frame: Any) -> None:
     """Unwind as Ctrl-C does, so that claims are released and clusters closed."""
+    for ending in _ENDINGS:  # batch systems and `timeout` send more than one
+        signal.signal(ending, lambda *_: None)
     sys.exit(128 + number)

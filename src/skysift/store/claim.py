@@ -11,6 +11,7 @@ import socket
 import threading
 import time
 import uuid
+from pathlib import Path
 from types import TracebackType
 from typing import Any
 
@@ -22,22 +23,25 @@ from skysift.store.folder import PARTIAL, Folder
 
 HEARTBEAT = 5.0
 LAPSE = 60.0  # seconds without a heartbeat, after which a run on another host counts as dead
+_TRIES = 8
 
 
 class Claim:
     def __init__(self, claims: Folder, output: str) -> None:
         self._claims, self._output, self._key = claims, output, uuid.uuid4().hex
-        self._owner = {"host": socket.gethostname(), "system": _system(), "pid": os.getpid()}
+        self._owner: dict[str, Any] = {"host": socket.gethostname(), "system": _system(), "pid": os.getpid()}
         self._owner["started"] = _started(os.getpid())
         self._done = threading.Event()
         self._heart = threading.Thread(target=self._beat, name="skysift-heartbeat", daemon=True)
 
     def __enter__(self) -> "Claim":
-        for _ in range(4):
+        rival = None
+        for _ in range(_TRIES):
             with contextlib.suppress(FileNotFoundError):  # a finishing run may remove the folder just then
                 self._write(held=False)
                 if (rival := self._rival()) is None:
                     self._write(held=True)
+                    self._sweep()
                     self._heart.start()
                     return self
                 self._claims.remove(self._key)
@@ -64,6 +68,12 @@ class Claim:
     def _write(self, held: bool) -> None:
         self._claims.write(self._key, seal_json({**self._owner, "held": held}))
 
+    def _sweep(self) -> None:
+        """Delete claims that were cut short. A live writer of one tries again, and then sees ours."""
+        for key in self._claims.names():
+            if key.endswith(PARTIAL):
+                self._claims.remove(key)
+
     def _beat(self) -> None:
         while not self._done.wait(HEARTBEAT):
             with contextlib.suppress(OSError):
@@ -73,11 +83,12 @@ class Claim:
     def _rival(self) -> dict[str, Any] | None:
         now = self._claims.modified(self._key) or time.time()
         for key in self._claims.names():
-            if key.startswith(self._key) or (written := self._claims.modified(key)) is None:
+            if key == self._key or key.endswith(PARTIAL) or (written := self._claims.modified(key)) is None:
                 continue
-            owner = None if key.endswith(PARTIAL) else unseal_json(self._claims.read(key))
+            owner = unseal_json(self._claims.read(key))
             if owner and owner["system"] == self._owner["system"]:
-                alive = _started(owner["pid"]) == owner["started"]
+                started = _started(owner["pid"])
+                alive = started is not None and abs(started - owner["started"]) < 2
             else:
                 alive = now - written < LAPSE
             if not alive:
@@ -88,9 +99,14 @@ class Claim:
 
 
 def _system() -> str:
-    """Names the processes that this one can see. Containers may share a host name but not their pids."""
-    namespace = "/proc/self/ns/pid"
-    return f"{socket.gethostname()} {os.readlink(namespace) if os.path.islink(namespace) else ''}"
+    """Names the processes that this one can see.
+
+    Containers and cloned machines may share a host name, and a host may hide other users' processes.
+    """
+    marks = [socket.gethostname(), psutil.Process().username()]
+    with contextlib.suppress(OSError):
+        marks += [os.readlink("/proc/self/ns/pid"), Path("/proc/sys/kernel/random/boot_id").read_text()]
+    return " ".join(marks).strip()
 
 
 def _started(pid: int) -> float | None:
@@ -100,6 +116,6 @@ def _started(pid: int) -> float | None:
         if process.status() == psutil.STATUS_ZOMBIE:
             return None
         # On Linux the start counts from boot, whose wall time moves when the clock is set.
-        return round(process.create_time() - (psutil.boot_time() if psutil.LINUX else 0), 1)
+        return process.create_time() - (psutil.boot_time() if psutil.LINUX else 0)
     except psutil.Error:
         return None

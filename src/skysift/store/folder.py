@@ -1,6 +1,7 @@
 """A folder of files, on disk or behind an fsspec URL. Keys are relative and use `/`."""
 
 import contextlib
+import errno
 import os
 import posixpath
 import re
@@ -8,15 +9,18 @@ import shutil
 import time
 import uuid
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Callable, Container, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from http import HTTPStatus
 from itertools import islice
 from typing import Any
 
-from skysift.errors import InputError
+from skysift.errors import InputError, OutputError
 from skysift.options import PathLike
 
 PARTIAL = ".partial"
+REQUESTS = 32  # to one server at a time
 PATIENCE = 120.0  # seconds for which a server that has answered before may stay silent
 
 
@@ -144,7 +148,9 @@ class LocalFolder(Folder):
             os.remove(f"{self.path}/{key}")
 
     def clear(self) -> None:
-        if os.path.lexists(self.path):
+        if os.path.islink(self.path) or self.is_file():
+            os.remove(self.path)
+        elif os.path.exists(self.path):
             shutil.rmtree(self.path)
 
     def is_file(self) -> bool:
@@ -154,14 +160,15 @@ class LocalFolder(Folder):
         """Delete what killed writers left half done, and with `sync` wait until the disk has the rest."""
         for entry in _entries(self.path):
             if entry.name.endswith(PARTIAL):
-                os.remove(entry.path)
+                with contextlib.suppress(FileNotFoundError):
+                    os.remove(entry.path)
             elif sync:
                 with open(entry.path, "rb", buffering=0) as file:
                     os.fsync(file.fileno())
 
 
 def _entries(path: str) -> Iterator[os.DirEntry[str]]:
-    with contextlib.suppress(FileNotFoundError), os.scandir(path) as entries:
+    with contextlib.suppress(FileNotFoundError, NotADirectoryError), os.scandir(path) as entries:
         for entry in entries:
             if entry.is_dir():
                 yield from _entries(entry.path)
@@ -174,10 +181,20 @@ def _local_stamp(status: os.stat_result) -> str:
     return f"{status.st_size}:{status.st_mtime_ns}:{status.st_ctime_ns}"
 
 
+@dataclass
+class _Server:
+    """One that has answered is waited for; one that never has is probably a wrong address."""
+
+    answered: bool = False
+
+
+_servers: dict[str, _Server] = {}
+
+
 class RemoteFolder(Folder):
     def __init__(self, url: str) -> None:
         self.path = url
-        self._answered = [False]  # shared with the folders derived from this one
+        self._server = _servers.setdefault("/".join(url.split("/")[:3]), _Server())  # travels to the workers
 
     def _locate(self, key: str = "") -> tuple[Any, str]:
         from fsspec.core import url_to_fs
@@ -189,35 +206,44 @@ class RemoteFolder(Folder):
             raise InputError(f"{self} cannot be opened: {error}.{hint}") from None
 
     def _call(self, method: str, key: str, *args: Any, **options: Any) -> Any:
-        """Call the file system, giving None for a missing file, and outlasting a restart of the server."""
+        """Call the file system about a file, giving None if it is missing."""
         system, path = self._locate(key)
-        deadline, pause = time.monotonic() + PATIENCE, 0.2
+        with contextlib.suppress(FileNotFoundError):
+            return self._patiently(getattr(system, method), path, *args, **options)
+        return None
+
+    def _patiently(self, function: Callable[..., Any], *args: Any, **options: Any) -> Any:
+        """Outlast a restart of the server."""
+        deadline, pause = time.monotonic() + PATIENCE, 0.1
         while True:
             try:
-                result = getattr(system, method)(path, *args, **options)
+                result = function(*args, **options)
             except FileNotFoundError:
-                if method == "pipe_file":
-                    raise InputError(
-                        f"{self} cannot be written: its bucket does not exist. Create it."
-                    ) from None
-                result = None
+                self._server.answered = True
+                raise
             except Exception as error:  # each back end has its own kinds
-                if isinstance(error, PermissionError) or not self._answered[0] or time.monotonic() > deadline:
+                if time.monotonic() > deadline:
+                    self._server.answered = False  # so that cleaning up does not wait as long again
+                if _is_final(error) or not self._server.answered:
                     cause = re.sub(r"\S+://\S+", lambda url: without_credentials(url[0]), str(error))
                     advice = "Check the address and the credentials, then run the command again."
-                    raise OSError(
-                        getattr(error, "errno", None), f"{self}: {cause.rstrip('.')}. {advice}"
-                    ) from error
+                    number = errno.ENOSPC if _is_full(error) else errno.EIO
+                    raise OSError(number, f"{self}: {cause.rstrip('.')}. {advice}") from error
                 time.sleep(pause := min(2 * pause, 5.0))
-                continue
-            self._answered[0] = True
-            return result
+            else:
+                self._server.answered = True
+                return result
 
     def read(self, key: str) -> bytes | None:
         return self._call("cat_file", key)
 
     def write(self, key: str, *parts: bytes) -> None:
-        self._call("pipe_file", key, b"".join(parts))
+        system, path = self._locate(key)
+        try:
+            self._patiently(system.pipe_file, path, b"".join(parts))
+        except FileNotFoundError:
+            bucket = without_credentials("/".join(self.path.split("/")[:3]))
+            raise OutputError(f"The bucket {bucket} does not exist. Create it, or choose another.") from None
 
     def stamp(self, key: str) -> str | None:
         info = self._call("info", key)
@@ -227,25 +253,33 @@ class RemoteFolder(Folder):
         moment = self._call("modified", key)
         return moment and moment.timestamp()
 
-    def _listing(self, key: str) -> Iterator[tuple[str, dict[str, Any]]]:
-        here = self._locate(key)[1].strip("/")
-        for info in self._call("ls", key, detail=True) or []:
-            if (name := info["name"].strip("/")) != here:
-                yield posixpath.join(key, posixpath.basename(name)), info
-
     def names(self) -> list[str]:
-        return sorted({name for name, _ in self._listing("")})
+        here = self._locate()[1].strip("/")
+        paths = {path.strip("/") for path in self._call("ls", "", detail=False) or []}
+        return sorted(posixpath.basename(path) for path in paths - {here})
 
     def files(self) -> Iterator[tuple[str, str]]:
-        # One flat listing for each folder at the second level: few requests, and no listing of everything.
-        root = len(self._locate()[1]) + 1
-        for name, info in self._listing(""):
-            for key, inner in self._listing(name) if info["type"] == "directory" else [(name, info)]:
-                if inner["type"] == "directory":
-                    found = self._call("find", key, detail=True) or {}
-                    yield from ((path[root:], _remote_stamp(file)) for path, file in found.items())
-                else:
-                    yield key, _remote_stamp(inner)
+        system, root = self._locate()
+        found = self._pages(system, root) if hasattr(system, "call_s3") else self._everything()
+        for path, info in found:
+            if (key := path[len(root) + 1 :]) and not key.endswith("/"):  # some tools mark folders so
+                yield key, _remote_stamp(info)
+
+    def _everything(self) -> Iterator[tuple[str, dict[str, Any]]]:
+        yield from (self._call("find", "", detail=True) or {}).items()
+
+    def _pages(self, system: Any, root: str) -> Iterator[tuple[str, dict[str, Any]]]:
+        """A thousand files at a time, since fsspec would hold the whole listing in memory."""
+        bucket, _, prefix = f"{root}/".partition("/")
+        query = {"Bucket": bucket, "Prefix": prefix}
+        with contextlib.suppress(FileNotFoundError):
+            while True:
+                page = self._patiently(system.call_s3, "list_objects_v2", **query)
+                for file in page.get("Contents", ()):
+                    yield f"{bucket}/{file['Key']}", {"size": file["Size"], "ETag": file.get("ETag")}
+                if not page.get("IsTruncated"):
+                    return
+                query["ContinuationToken"] = page["NextContinuationToken"]
 
     def remove(self, key: str) -> None:
         self._call("rm_file", key)
@@ -257,20 +291,41 @@ class RemoteFolder(Folder):
         info = self._call("info", "")
         return bool(info) and info["type"] == "file"
 
-    def copy_to(self, target: Folder, skip: str) -> None:
-        """Copy every file but one, inside the server."""
+    def copy_to(self, target: "RemoteFolder", skip: Container[str]) -> None:
+        """Copy all files but some, inside the server. One that has vanished is an error."""
 
         def copy(key: str) -> None:
-            if key != skip:
-                self._call("cp_file", key, self._moved(target.path)._locate(key)[1])  # type: ignore[attr-defined]
+            if key not in skip:
+                system, path = self._locate(key)
+                self._patiently(system.cp_file, path, target._locate(key)[1])
 
         self._each_file(copy)
 
-    def _each_file(self, action: Any) -> None:
-        keys = (key for key, _ in self.files())
-        with ThreadPoolExecutor(32) as pool:
-            while batch := list(islice(keys, 4096)):
-                list(pool.map(action, batch))
+    def _each_file(self, action: Callable[[str], None]) -> None:
+        for _ in in_parallel(action, (key for key, _ in self.files()), REQUESTS):
+            pass
+
+
+def in_parallel(
+    function: Callable[[Any], Any], items: Iterable[Any], threads: int
+) -> Iterator[tuple[Any, Any]]:
+    """Each item with its result, in bounded memory."""
+    stream = iter(items)
+    with ThreadPoolExecutor(threads) as pool:
+        while batch := list(islice(stream, 1024)):
+            yield from zip(batch, pool.map(function, batch), strict=True)
+
+
+def _is_full(error: Exception) -> bool:
+    reply = getattr(error.__cause__, "response", None)
+    status = reply.get("ResponseMetadata", {}).get("HTTPStatusCode") if isinstance(reply, dict) else None
+    return status == HTTPStatus.INSUFFICIENT_STORAGE or getattr(error, "errno", None) == errno.ENOSPC
+
+
+def _is_final(error: Exception) -> bool:
+    """Whether asking again would get the same answer."""
+    refusals = (PermissionError, IsADirectoryError, NotADirectoryError, NotImplementedError, TypeError)
+    return isinstance(error, refusals) or "Credentials" in type(error).__name__ or _is_full(error)
 
 
 def _remote_stamp(info: dict[str, Any]) -> str:

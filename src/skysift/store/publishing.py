@@ -50,9 +50,11 @@ class Destination:
                     f"The disk that holds {self.folder} is full. Free some space and run the same command "
                     f"again: it resumes from {self.area}."
                 ) from error
-            if str(error.filename).startswith(os.path.dirname(self.area.path)):
+            place = Folder.at(error.filename) if isinstance(error.filename, str) else None
+            if place and (self.area.holds(place) or place.holds(self.area) or place.path == self.folder.path):
                 raise OutputError(
-                    f"{self.folder} cannot be written: {error.strerror} ({error.filename})."
+                    f"{self.folder} cannot be written: {error.strerror} ({error.filename}). "
+                    "Choose an output in a folder that you may write to."
                 ) from error
             raise
         finally:
@@ -63,13 +65,8 @@ class Destination:
 
     def is_done(self, recipe: str, overwrite: bool) -> bool:
         """Whether this very result is there, undamaged. Refuses to replace what must be kept."""
-        if not self.folder.is_file() and not self.folder.names():
+        if not self._is_taken():
             return False
-        if not manifest.is_ours(self.folder):
-            raise OutputError(
-                f"{self.folder} exists and skysift did not write it, so it is never replaced, even with "
-                "--overwrite. Choose another output, or remove it yourself."
-            )
         if self.folder.stamp(ROOT) is None and (self.work(recipe)).stamp(ROOT) is not None:
             return False  # this run was killed while it published
         with contextlib.suppress(DamageError):
@@ -79,19 +76,29 @@ class Destination:
                     return not found.faults
         if not overwrite:
             raise OutputError(
-                f"{self.folder} holds another result: the options, the input or the store itself have changed. "
-                "Add --overwrite (overwrite=True) to replace it, or choose another output."
+                f"{self.folder} holds another result: the options, the input or the store itself have "
+                "changed. Add --overwrite (overwrite=True) to replace it, or choose another output."
             )
         return False
+
+    def _is_taken(self) -> bool:
+        """Whether a store of ours is there. Refuses anything else."""
+        if not self.folder.is_file() and not self.folder.names():
+            return False
+        if not manifest.is_ours(self.folder):
+            raise OutputError(
+                f"{self.folder} exists and skysift did not write it, so it is never replaced, even with "
+                "--overwrite. Choose another output, or remove it yourself."
+            )
+        return True
 
     def work(self, recipe: str) -> Folder:
         return self.area / recipe
 
     def publish(self, recipe: str) -> None:
         """Put a finished work folder in the output's place."""
-        work = self.work(recipe)
+        work, replacing = self.work(recipe), self._is_taken()  # again, since the run may have taken days
         if isinstance(work, LocalFolder):
-            replacing = bool(self.folder.names())
             work.settle(sync=replacing)  # a power cut must not cost both results
             self._claim.confirm()
             if replacing:
@@ -100,7 +107,8 @@ class Destination:
                 os.rename(self.folder.path, old.path)
             os.rename(work.path, self.folder.path)
         else:
-            assert isinstance(work, RemoteFolder)
+            assert isinstance(work, RemoteFolder) and isinstance(self.folder, RemoteFolder)
+            metadata = (manifest.read(work) or {})["files"]  # the root is the last
             self._claim.confirm()
             # The manifest stays throughout, so that the next run knows a half-copied output as ours.
             self.folder.remove(ROOT)
@@ -110,12 +118,14 @@ class Destination:
                     _discard(self.folder / name)
                     self.folder.remove(name)
             (self.folder / RECORDS).clear()
-            work.copy_to(self.folder, skip=ROOT)
+            work.copy_to(self.folder, skip={MANIFEST, *metadata})  # zarr opens an array without its root
             self._claim.confirm()
-            self.folder.write(ROOT, work.read(ROOT) or b"")
+            for key in metadata:
+                self.folder.write(key, work.read(key) or b"")
 
     def tidy(self, *only: str) -> None:
         """Delete these work folders, or all."""
+        self._claim.confirm()  # else they are another run's
         for name in only or self.area.names():
             if name != _CLAIMS:
                 _discard(self.area / name)

@@ -1,10 +1,7 @@
 """Find every damaged or missing file of a store."""
 
 import json
-from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
-from itertools import islice
 from typing import Annotated, Any
 
 from dask.system import CPU_COUNT
@@ -14,7 +11,7 @@ from skysift.options import Option, PathLike, checked, path
 from skysift.store import layout, manifest
 from skysift.store.arrays import Cache
 from skysift.store.checksum import is_sealed, unseal_json
-from skysift.store.folder import Folder, LocalFolder
+from skysift.store.folder import REQUESTS, Folder, LocalFolder, in_parallel
 from skysift.store.layout import Index
 from skysift.store.manifest import MANIFEST, PRIVATE, RECORDS, REMEDY, ROOT
 from skysift.store.reading import StoredArray, open_store
@@ -34,6 +31,7 @@ def verify(store: Annotated[PathLike, Option("A Zarr store.", path, "STORE")]) -
         "path": str(folder),
         "ok": not found.faults,
         "error": problem if found.faults else None,
+        "edited": found.edited,
         "chunks": found.chunks,
         "without_checksum": found.without_checksum,
         **{
@@ -47,6 +45,7 @@ def verify(store: Annotated[PathLike, Option("A Zarr store.", path, "STORE")]) -
 class Audit:
     faults: dict[str, str] = field(default_factory=dict)  # a file's key to "missing" or "damaged"
     edited: bool = False  # another tool has made a sound change to what we wrote
+    sealed: set[str] = field(default_factory=set)  # arrays as we described them: every chunk has a checksum
     chunks: int = 0
     without_checksum: int = 0
 
@@ -60,12 +59,12 @@ def audit(folder: Folder) -> Audit:
     arrays = _check_metadata(folder, listed, found) if listed else []
     if not found.faults:
         arrays = list(open_store(folder).arrays.values())  # with any that a user has added
-    threads = CPU_COUNT if isinstance(folder, LocalFolder) else 32
+    threads = CPU_COUNT if isinstance(folder, LocalFolder) else REQUESTS
 
     # What the records say was written, less what is there, as a sum of hashes that needs no list.
     recorded: dict[str, int] = {}
     keys = (f"{RECORDS}/{key}" for key, _ in (folder / RECORDS).files())
-    for key, record in _in_parallel(lambda key: unseal_json(folder.read(key)), keys, threads):
+    for key, record in in_parallel(lambda key: unseal_json(folder.read(key)), keys, threads):
         if record is None:
             found.faults[key] = "damaged"
         for chunk, checksum in record["wrote"].items() if record else ():
@@ -73,14 +72,17 @@ def audit(folder: Folder) -> Audit:
             recorded[name] = recorded.get(name, 0) + hash((chunk, checksum))
 
     chunks = ((array, index) for array in arrays if all(array.shape) for _, index in array.touches({}))
-    for (array, index), state in _in_parallel(lambda chunk: _chunk_state(*chunk), chunks, threads):
+    for (array, index), state in in_parallel(lambda chunk: _chunk_state(*chunk, found), chunks, threads):
         found.chunks += 1
-        found.without_checksum += not array.layout.checksummed
+        found.without_checksum += not (array.layout.checksummed or array.name in found.sealed)
         if state in ("missing", "damaged"):
             found.faults[array.key(index)] = state
         elif array.name in recorded:
             recorded[array.name] -= hash((array.key(index), state))
-    found.edited |= not found.faults and any(recorded.values())
+    # Damage to one array must not hide an edit to another, which making the store again would undo.
+    hurt = {key.split("/")[0] for key in found.faults}
+    if PRIVATE not in hurt:
+        found.edited |= any(rest for name, rest in recorded.items() if name not in hurt)
     return found
 
 
@@ -95,14 +97,17 @@ def _check_metadata(folder: Folder, listed: dict[str, Any], found: Audit) -> lis
                 arrays.append(StoredArray(folder, key.split("/")[0], layout.parse(metadata), True, None))
         except (KeyError, TypeError, ValueError):
             found.faults[key] = "damaged"
-        found.edited |= key not in found.faults and len(data or b"") != length
+        if key not in found.faults and len(data or b"") != length:
+            found.edited = True
+        else:
+            found.sealed.add(key.split("/")[0])
     found.edited |= not set(folder.names()) <= {PRIVATE, *(key.split("/")[0] for key in listed["files"])}
     return arrays
 
 
-def _chunk_state(array: StoredArray, index: Index) -> str:
-    """ "missing", "damaged", or else the chunk's checksum if we gave it one."""
-    if array.strict:
+def _chunk_state(array: StoredArray, index: Index, found: Audit) -> str:
+    """The chunk's fault, or else its checksum if we gave it one."""
+    if array.strict or array.name in found.sealed:
         data = array.location.read(array.key(index))
         return "missing" if data is None else data[-4:].hex() if is_sealed(data) else "damaged"
     try:
@@ -110,12 +115,3 @@ def _chunk_state(array: StoredArray, index: Index) -> str:
     except DamageError:
         return "damaged"
     return ""
-
-
-def _in_parallel(
-    function: Callable[[Any], Any], items: Iterable[Any], threads: int
-) -> Iterator[tuple[Any, Any]]:
-    stream = iter(items)
-    with ThreadPoolExecutor(threads) as pool:
-        while batch := list(islice(stream, 1024)):
-            yield from zip(batch, pool.map(function, batch), strict=True)

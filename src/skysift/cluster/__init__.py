@@ -1,0 +1,1 @@
+"""Profiles, and the clusters that they start."""

@@ -1,0 +1,54 @@
+"""Start or join the cluster that a profile describes, and leave nothing behind."""
+
+import contextlib
+import pkgutil
+from collections.abc import Iterator
+from typing import Any
+
+import dask
+
+from skysift.cluster.profiles import QUEUES, load_profile
+from skysift.errors import SkysiftError
+from skysift.options import PathLike
+
+# Each takes a profile, and is a context manager of a Client. Imported on use, since some need an extra.
+_STARTERS = {
+    "existing": "clients:existing",
+    "local": "clients:local",
+    "kubernetes": "kubernetes:on_kubernetes",
+    **dict.fromkeys(QUEUES, "queues:in_queue"),
+}
+_EXTRAS = {"dask_jobqueue": "jobqueue", "httpx": "kubernetes", "kr8s": "kubernetes"}
+
+
+@contextlib.contextmanager
+def connect(cluster: PathLike) -> Iterator[Any]:
+    """Run the analyses inside a `with` block on a cluster.
+
+    `cluster` is a built-in profile (laptop, local, slurm, pbs, sge, lsf, htcondor, kubernetes), a
+    profile's YAML file, or the address of a running scheduler. What this starts ends with the block.
+
+    Yields
+    ------
+    distributed.Client or None
+        None for `laptop`, which uses this process's threads.
+    """
+    profile = load_profile(cluster)
+    if profile.type == "laptop":
+        threads = {"num_workers": profile.threads} if profile.threads else {}
+        with dask.config.set({"scheduler": "threads", **threads}):
+            yield None
+        return
+    try:
+        start = pkgutil.resolve_name(f"skysift.cluster.{_STARTERS[profile.type]}")
+    except ModuleNotFoundError as error:
+        if error.name not in _EXTRAS:
+            raise
+        raise SkysiftError(
+            f"A {profile.type} cluster needs {error.name}. "
+            f"From skysift's folder, run: pip install '.[{_EXTRAS[error.name]}]'"
+        ) from None
+    from skysift.cluster.clients import quiet_dask
+
+    with quiet_dask(), start(profile) as client:
+        yield client

@@ -1,0 +1,98 @@
+"""A profile as Kubernetes objects: a DaskCluster for the Dask operator, and the Secret with its key."""
+
+from typing import Any
+
+from distributed import Security
+
+from skysift.cluster.clients import MEMORY, NO_DASHBOARD, WORKERS, tls_arguments
+from skysift.cluster.profiles import Profile
+
+PORT = 8786
+_KEYS = "/etc/skysift-tls"
+_TLS = tls_arguments(f"{_KEYS}/tls.crt", f"{_KEYS}/tls.crt", f"{_KEYS}/tls.key")
+_LABELS = {"app.kubernetes.io/managed-by": "skysift"}
+_SCHEDULER_MEMORY = 2 * 10**9
+
+
+def scheduler_address(name: str, namespace: str) -> str:
+    """Inside the cluster, at the Service that the operator makes."""
+    return f"tls://{name}-scheduler.{namespace}.svc:{PORT}"
+
+
+def scheduler_labels(name: str) -> dict[str, str]:
+    return {"dask.org/cluster-name": name, "dask.org/component": "scheduler"}
+
+
+def dask_cluster(profile: Profile, name: str, namespace: str) -> dict[str, Any]:
+    threads, memory = profile.threads or 1, profile.memory or MEMORY
+    page = ("--dashboard-address", profile.dashboard) if profile.dashboard else NO_DASHBOARD
+    # Every interface of the pod: the Service comes in by its address, and a forwarded port by loopback.
+    listening = ["--host", "0.0.0.0", "--port", str(PORT), *page]
+    scheduler = _pod(profile, name, ["scheduler", *listening], 1, _SCHEDULER_MEMORY)
+    scheduler["containers"][0] |= {
+        "ports": [{"name": "tcp-comm", "containerPort": PORT, "protocol": "TCP"}],
+        "readinessProbe": {"tcpSocket": {"port": PORT}, "periodSeconds": 5},
+    }
+    sizes = ["--nthreads", str(threads), "--memory-limit", str(memory), "--name", "$(DASK_WORKER_NAME)"]
+    address = scheduler_address(name, namespace)
+    worker = _pod(profile, name, ["worker", address, *sizes, *NO_DASHBOARD], threads, memory)
+    _give_data(worker, profile, address)
+    service = {
+        "type": "ClusterIP",
+        "selector": scheduler_labels(name),
+        "ports": [{"name": "tcp-comm", "protocol": "TCP", "port": PORT, "targetPort": "tcp-comm"}],
+    }
+    return {
+        "apiVersion": "kubernetes.dask.org/v1",
+        "kind": "DaskCluster",
+        "metadata": {"name": name, "namespace": namespace, "labels": _LABELS},
+        "spec": {
+            "scheduler": {"spec": scheduler, "service": service},
+            "worker": {"replicas": profile.workers or WORKERS, "spec": worker},
+        },
+    }
+
+
+def key_secret(cluster: dict[str, Any], security: Security) -> dict[str, Any]:
+    """Owned by a DaskCluster that the server has accepted, so that deleting the cluster deletes the key."""
+    name, namespace, uid = (cluster["metadata"][key] for key in ("name", "namespace", "uid"))
+    owner = {"apiVersion": cluster["apiVersion"], "kind": cluster["kind"], "name": name, "uid": uid}
+    return {
+        "apiVersion": "v1",
+        "kind": "Secret",
+        "type": "kubernetes.io/tls",
+        "metadata": {"name": name, "namespace": namespace, "labels": _LABELS, "ownerReferences": [owner]},
+        "stringData": {"tls.crt": security.tls_worker_cert, "tls.key": security.tls_worker_key},
+    }
+
+
+def _pod(profile: Profile, name: str, arguments: list[str], cores: int, memory: int) -> dict[str, Any]:
+    container = {
+        "name": arguments[0],
+        "image": profile.image,
+        "command": ["dask"],
+        "args": [*arguments, *_TLS],
+        "resources": {
+            "requests": {"cpu": str(cores), "memory": str(memory)},
+            "limits": {"memory": str(memory)},
+        },
+        "securityContext": {"allowPrivilegeEscalation": False, "capabilities": {"drop": ["ALL"]}},
+        "volumeMounts": [{"name": "tls", "mountPath": _KEYS, "readOnly": True}],
+    }
+    return {
+        "automountServiceAccountToken": False,
+        "containers": [container],
+        "volumes": [{"name": "tls", "secret": {"secretName": name}}],
+        **({"serviceAccountName": profile.service_account} if profile.service_account else {}),
+    }
+
+
+def _give_data(worker: dict[str, Any], profile: Profile, address: str) -> None:
+    (container,) = worker["containers"]
+    # The operator would set a tcp:// address. Kubernetes expands $(NAME) in a value, and reads $$ as $.
+    variables = {**profile.environment, "DASK_SCHEDULER_ADDRESS": address}
+    container["env"] = [{"name": key, "value": text.replace("$", "$$")} for key, text in variables.items()]
+    container["envFrom"] = [{"secretRef": {"name": secret}} for secret in profile.secrets]
+    for number, (claim, path) in enumerate(profile.volumes.items()):
+        worker["volumes"].append({"name": f"data-{number}", "persistentVolumeClaim": {"claimName": claim}})
+        container["volumeMounts"].append({"name": f"data-{number}", "mountPath": path})

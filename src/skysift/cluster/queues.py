@@ -1,0 +1,224 @@
+"""Keep a number of worker jobs in a batch queue, and take them all back at the end.
+
+dask-jobqueue writes, submits and cancels the jobs. Its clusters are not used: they only log a refused
+submission, and never notice a job that ends before its worker has connected.
+"""
+
+import asyncio
+import contextlib
+import itertools
+import os
+import re
+import shutil
+import socket
+import subprocess
+import tempfile
+import threading
+import time
+import warnings
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from distributed import Client, Security
+
+from skysift.blocks.remote import Supply
+from skysift.cluster.clients import WORKERS, own_scheduler, remote_supply
+from skysift.cluster.job_scripts import CERTIFICATE, JOB_CLASSES, KEY, make_job
+from skysift.cluster.profiles import Profile
+from skysift.errors import SkysiftError
+
+_COMMAND_SECONDS = 60.0
+_RESTART_SECONDS = 60.0  # a job's worker may be away for this long, while Dask restarts it
+_RETRY_SECONDS = 30.0  # after a refused submission
+_FALSE_STARTS = 3  # jobs in a row that end without a worker, before we stop submitting
+
+
+@contextlib.contextmanager
+def in_queue(profile: Profile) -> Iterator[Client]:
+    command = JOB_CLASSES[profile.type].submit_command
+    if shutil.which(command) is None:
+        raise SkysiftError(
+            f"A {profile.type} cluster needs the command {command}, which is not on the PATH. "
+            "Run this on a host that can submit jobs, or use --cluster local."
+        )
+    place = (
+        {"interface": profile.interface}
+        if profile.interface
+        else {"host": profile.host or socket.gethostname()}
+    )
+    with _run_folder(profile) as folder:
+        advice = (
+            f"The {profile.type} queue granted none, or its jobs cannot reach that address; any logs are in "
+            f"{folder}. In the profile, ask for less, raise `wait`, or set `interface`."
+        )
+        supply = remote_supply(profile, advice)
+        with own_scheduler(profile, supply, **place) as client:
+            _write_key(folder, client.security)
+            with _Jobs(profile, client, folder, supply).kept():
+                yield client
+
+
+@contextlib.contextmanager
+def _run_folder(profile: Profile) -> Iterator[Path]:
+    """A private folder for the key and the logs. Only logs stay, and only after a failure."""
+    parent = Path(profile.directory).expanduser()
+    fix = "Set `directory` in a profile to a folder that the jobs share with this host."
+    if not re.fullmatch(r"[\w./@+=,~-]+", str(parent)):
+        raise SkysiftError(f"A job's directives cannot hold the spaces or signs in {parent}. {fix}")
+    try:
+        parent.mkdir(parents=True, exist_ok=True)
+        folder = Path(tempfile.mkdtemp(prefix="skysift-", dir=parent))
+    except OSError as error:
+        raise SkysiftError(f"{parent} cannot be written: {error.strerror}. {fix}") from None
+    try:
+        yield folder
+        shutil.rmtree(folder, ignore_errors=True)
+    finally:
+        for name in (KEY, CERTIFICATE):
+            (folder / name).unlink(missing_ok=True)
+        with contextlib.suppress(OSError):
+            folder.rmdir()
+
+
+def _write_key(folder: Path, security: Security) -> None:
+    for name, text in [(CERTIFICATE, security.tls_worker_cert), (KEY, security.tls_worker_key)]:
+        (folder / name).touch(mode=0o600)
+        (folder / name).write_text(text)
+
+
+@dataclass
+class _Submitted:
+    job: Any
+    last_seen: float | None = None  # when one of its workers was last connected
+
+
+class _Jobs:
+    """Works in a thread of its own, where no interrupt falls between submitting a job and noting it."""
+
+    def __init__(self, profile: Profile, client: Client, folder: Path, supply: Supply) -> None:
+        self._profile, self._folder, self._supply = profile, folder, supply
+        self._scheduler = client.cluster.scheduler  # type: ignore[attr-defined]
+        self._wanted = (profile.workers or WORKERS * profile.workers_per_job) // profile.workers_per_job
+        self._names = (f"job{number}" for number in itertools.count())
+        self._jobs: dict[str, _Submitted] = {}
+        self._begun, self._ending = threading.Event(), threading.Event()
+        self._false_starts = 0
+        self._next_try = self._next_query = self._changed = self._manned = time.monotonic()
+
+    @contextlib.contextmanager
+    def kept(self) -> Iterator[None]:
+        thread = threading.Thread(target=lambda: asyncio.run(self._keep()), name="skysift-jobs")
+        try:
+            thread.start()
+            self._begun.wait()
+            if self._supply.failure:
+                raise SkysiftError(self._supply.failure)
+            yield
+        finally:
+            self._ending.set()
+            thread.join()
+
+    async def _keep(self) -> None:
+        try:
+            while not self._supply.failure:
+                await self._submit_missing()
+                if self._ending.wait(0.5) or not threading.main_thread().is_alive():
+                    return
+                await self._drop_ended()
+            self._begun.set()
+            self._ending.wait()  # the jobs that did start go on
+        except Exception as error:
+            self._supply.failure = f"The jobs of {self._profile.label} cannot be kept up: {error}"
+        finally:
+            self._begun.set()
+            await self._cancel(list(self._jobs))
+
+    async def _submit_missing(self) -> None:
+        while len(self._jobs) < self._wanted and time.monotonic() >= self._next_try:
+            if self._ending.is_set():
+                return
+            name = next(self._names)
+            job = make_job(self._profile, self._scheduler.address, self._folder, name)
+            try:
+                await asyncio.wait_for(job.start(), _COMMAND_SECONDS)
+            except (RuntimeError, ValueError, OSError) as error:
+                reason = " ".join(str(error).rpartition("stderr:")[2].split()) or "no answer"
+                problem = (
+                    f"{job.submit_command} refused a job of {self._profile.label}: {reason.rstrip('.')}."
+                )
+                if not self._begun.is_set():
+                    self._supply.failure = f"{problem} Check queue, account, memory, walltime and directives."
+                    return
+                warnings.warn(f"{problem} Trying again later.", RuntimeWarning, stacklevel=1)
+                self._next_try = time.monotonic() + _RETRY_SECONDS
+            else:
+                self._jobs[name], self._changed = _Submitted(job), time.monotonic()
+                self._begun.set()
+
+    async def _drop_ended(self) -> None:
+        now = time.monotonic()
+        present = {str(worker.name).split("-")[0] for worker in list(self._scheduler.workers.values())}
+        for name in present & set(self._jobs):
+            if self._jobs[name].last_seen is None:
+                self._false_starts = 0
+            self._jobs[name].last_seen = now
+        self._report_idleness(bool(present), now)
+        absent = {name: entry for name, entry in self._jobs.items() if name not in present}
+        if not absent:
+            self._changed = now
+            return
+        listed = self._listed(now)
+        ended = [
+            name
+            for name, entry in absent.items()
+            if now - (entry.last_seen or now) > _RESTART_SECONDS
+            or (listed is not None and entry.job.job_id not in listed)
+        ]
+        self._false_starts += sum(absent[name].last_seen is None for name in ended)
+        await self._cancel(ended)
+        if self._false_starts >= max(_FALSE_STARTS, self._wanted + 1):
+            self._supply.failure = (
+                f"{self._false_starts} jobs in a row ended before their workers connected. "
+                f"{self._last_words()}Check `python`, `setup` and `interface` in {self._profile.label}; "
+                f"logs are in {self._folder}."
+            )
+
+    def _report_idleness(self, manned: bool, now: float) -> None:
+        """A lazy result is computed by Dask itself, which would wait without a word."""
+        if manned or not self._scheduler.tasks:
+            self._manned = now
+        elif now - self._manned > self._supply.wait:
+            self._manned = now
+            warnings.warn(
+                f"Tasks are waiting for a worker. {self._supply.advice}", RuntimeWarning, stacklevel=1
+            )
+
+    def _listed(self, now: float) -> set[str] | None:
+        """Our jobs that Slurm still has, if it is time to ask. A long wait asks ever more rarely."""
+        if self._profile.type != "slurm" or now < self._next_query:
+            return None
+        self._next_query = now + min(2 + (now - self._changed) / 10, 60)
+        line = ["squeue", "--noheader", "--all", "--format=%i", f"--name={self._folder.name}"]
+        # A user's own defaults for squeue could hide our jobs.
+        plain = {name: value for name, value in os.environ.items() if not name.startswith("SQUEUE_")}
+        try:
+            return set(subprocess.check_output(line, env=plain, text=True, timeout=_COMMAND_SECONDS).split())
+        except (OSError, subprocess.SubprocessError):
+            return None
+
+    async def _cancel(self, names: list[str]) -> None:
+        for start in range(0, len(names), 16):
+            jobs = [self._jobs.pop(name).job for name in names[start : start + 16]]
+            closing = (asyncio.wait_for(job.close(), _COMMAND_SECONDS) for job in jobs)
+            for job, error in zip(jobs, await asyncio.gather(*closing, return_exceptions=True), strict=True):
+                if error is not None:
+                    text = f"Job {job.job_id} may be left. Run: {job.cancel_command} {job.job_id}"
+                    warnings.warn(text, RuntimeWarning, stacklevel=1)
+
+    def _last_words(self) -> str:
+        for log in sorted(self._folder.glob("*.err"), reverse=True):
+            if rows := log.read_text(errors="replace").strip().splitlines():
+                return f"One said: {rows[-1][-300:].rstrip('.')}. "
+        return ""
