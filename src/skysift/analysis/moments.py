@@ -1,0 +1,102 @@
+"""Maps of a cube's moments along one dimension, all from one pass over the data."""
+
+from collections.abc import Sequence
+from typing import Annotated, Any
+
+import xarray as xr
+
+from skysift import schema
+from skysift.analysis.distribution.inputs import from_cube
+from skysift.analysis.distribution.statistics import statistics_pass
+from skysift.analysis.distribution.tallies import NAMED, ORDERS, Moments, statistic
+from skysift.blocks.jobs import Job
+from skysift.blocks.source import CubeArgument, Source
+from skysift.options import Option, Output, Overwrite, checked, items
+from skysift.store.checksum import digest
+
+VERSION = 1
+
+
+def _name(value: Any) -> str:
+    if not isinstance(value, str) or not value.strip():
+        raise ValueError("one name")
+    return value.strip()
+
+
+def _dims(value: Any) -> list[str]:
+    return [] if items(value) == ["none"] else items(value)
+
+
+def _moments(value: Any) -> tuple[str, ...]:
+    names = tuple(dict.fromkeys(str(name).lower().replace("-", "_") for name in items(value)))
+    if not list(map(statistic, names)):
+        raise ValueError("one or more names, such as mean,variance")
+    return names
+
+
+def _weights(value: Any) -> xr.DataArray | str:
+    return value if isinstance(value, xr.DataArray) else _name(value)
+
+
+_MAPS = f"The maps to make: {', '.join(NAMED)}, or, for an order N, {'N, '.join(ORDERS)}N."
+
+
+@checked
+def moments(
+    cube: CubeArgument,
+    *,
+    of: Annotated[str, Option("The dimension whose moments to take, such as energy.", _name, "DIM")],
+    given: Annotated[
+        str | Sequence[str] | None,
+        Option(
+            "The dimensions of the maps, or none. The rest are summed.  [default: all others]", _dims, "DIMS"
+        ),
+    ] = None,
+    moments: Annotated[str | Sequence[str], Option(_MAPS, _moments, "LIST")] = (
+        "total",
+        "mean",
+        "variance",
+        "skewness",
+        "kurtosis",
+    ),
+    variable: Annotated[
+        str, Option("What is distributed: counts, model, another variable, or components.", _name, "NAME")
+    ] = "counts",
+    weights: Annotated[
+        str | xr.DataArray | None, Option("A variable or coordinate that multiplies it.", _weights, "NAME")
+    ] = None,
+    output: Output = None,
+    overwrite: Overwrite = False,
+) -> xr.Dataset:
+    """Map the moments of a cube along one dimension, such as the mean photon energy in each pixel.
+
+    Ordinary moments put each bin's counts at its coordinate; L-moments spread them evenly between
+    its edges. Masked pixels add to nothing.
+
+    Returns
+    -------
+    xarray.Dataset
+        A float64 map for each moment, as the `Distribution` method of its name defines it, with NaN
+        where there are no counts. They are lazy unless the cube is in memory.
+    """
+    source = Source.of(cube)
+    mass, space = from_cube(source, variable, weights)
+    space.check([of])
+    conditions = space.named([d for d in schema.in_order(space.sizes) if d != of] if given is None else given)
+    space.check_roles([of], conditions)
+    tally = Moments(space.bins(of), tuple(moments))
+    options = {
+        "of": of,
+        "given": conditions,
+        "moments": list(moments),
+        "variable": variable,
+        "weights": list(weights.dims) if isinstance(weights, xr.DataArray) else weights,
+        # The result drops the coordinate that it was taken along, but must not outlive a change in it.
+        "bins": digest(tally.bins),
+    }
+    job = Job("moments", VERSION, options, space.coords_of(conditions), mass.arrays, source.origins)
+    return job.run(
+        lambda summarise: [statistics_pass(mass, tally, conditions, summarise if output else None)],
+        output,
+        overwrite,
+    )
