@@ -55,6 +55,26 @@ def test_every_driver_leaves_out_masked_pixels(cube, tmp_path, shared_out, form,
     assert stored.skysift.summary()["empty"] == (expected.total == 0).sum()
 
 
+def test_planes_too_large_to_hold_are_taken_a_few_bands_and_rows_at_a_time(cube, tmp_path, monkeypatch):
+    monkeypatch.setattr("skysift.blocks.grid.FEWEST_VOXELS", 1)
+    monkeypatch.setattr("skysift.analysis.distribution.marginals.MOST_CONDITIONS", 70)
+    monkeypatch.setattr("skysift.analysis.distribution.statistics.HELD_SUMS", 120)
+    store = save(cube, tmp_path / "in", {"time": 1, "energy": 1})
+    result = skysift.moments(store, of="energy", given="y,x", output=tmp_path / "out")
+    assert result["mean"].chunks == ((4, 4, 4), (14,))
+    check(result, plain(unmasked(cube)[0], ["y", "x"]))
+
+
+def test_each_component_gets_maps_of_its_own(cube, tmp_path):
+    model = unmasked(cube)[1]
+    store = save(cube.assign(model_a=cube.model / 4, model_b=cube.model * 0.75), tmp_path / "in", {"y": 6})
+    result = skysift.moments(
+        store, of="energy", given="component,x", variable="components", output=tmp_path / "out"
+    )
+    check(result.sel(component="a"), plain(model / 4, ["x"]))
+    assert list(result.component.values) == ["a", "b"]
+
+
 def test_the_model_can_be_weighted_by_a_variable_or_a_coordinate(cube):
     model = unmasked(cube)[1]
     for weights in ("exposure", "energy", cube.energy**2):

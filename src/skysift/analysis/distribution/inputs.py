@@ -66,7 +66,8 @@ def from_cube(
     """A variable of a cube, or the mixture of its model's components, under the cube's masks."""
     if "counts" in source.arrays:
         check_structure(source)
-    parts = {name: array for name, array in source.arrays.items() if name.startswith(schema.COMPONENT)}
+    # Sorted, since a store may list its arrays in any order.
+    parts = {name: source.arrays[name] for name in sorted(source.arrays) if name.startswith(schema.COMPONENT)}
     arrays = ({"model": Sum(list(parts.values()))} if parts else {}) | source.arrays
     is_mixture = variable == COMPONENTS and variable not in arrays
     if is_mixture and not parts:
