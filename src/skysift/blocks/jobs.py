@@ -73,7 +73,9 @@ class Job:
         resuming = work.stamp(BEGUN) is not None or work.stamp(ROOT) is not None
         work.write(BEGUN, b"")
         steps = plan(lambda step: execute(step, StoreSink(work, step, resuming, write_maps=False), self.name))
-        summary, variables, sizes = {}, {}, {}
+        summary: Summary = {}
+        sizes: dict[str, int] = {}
+        variables = {}
         for step in steps:
             summary |= step.describe(execute(step, StoreSink(work, step, resuming), self.name))
             sizes |= step.grid.sizes

@@ -12,7 +12,7 @@ import uuid
 import warnings
 import weakref
 from collections import deque
-from collections.abc import Callable, Generator, Iterator
+from collections.abc import Callable, Generator, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -98,7 +98,7 @@ def on_cluster(
     except BaseException as error:
         plain = cluster.explained(error)
         if futures:
-            cluster.halt(name, futures)
+            cluster.halt(name, itertools.chain(*futures.values()))
         if plain is error:
             raise
         raise plain from error
@@ -115,7 +115,7 @@ def _as_task(name: str, payload: Any) -> Callable[[Any, Run, Any], Task]:
 class _Watched:
     """A client whose every wait notices that the workers or the scheduler are gone."""
 
-    def __init__(self, client: Client, supply: Supply) -> None:
+    def __init__(self, client: Any, supply: Supply) -> None:
         self._client, self._supply = client, supply
         self._address = client.scheduler.address if client.scheduler else "its address"
         self._census: concurrent.Future[Any] | None = None
@@ -158,12 +158,10 @@ class _Watched:
                 notice += _NOTICES
                 _tell(f"No task has finished lately. Are the workers of {self._address} busy or paused?")
 
-    def halt(self, name: str, futures: dict[concurrent.Future[Any], list[Any]]) -> None:
+    def halt(self, name: str, tasks: Iterable[Any]) -> None:
         """Withdraw the tasks, and wait for those that are running to leave off."""
-        for answer, tasks in futures.items():
-            answer.cancel()
-            for task in tasks:
-                task.release()
+        for task in tasks:
+            task.release()
         # Workers that cannot be reached have lost the scheduler, and leave off by themselves.
         if time.monotonic() - self._asked < SILENCE or self._census is None or self._census.done():
             with contextlib.suppress(Exception):

@@ -14,6 +14,7 @@ from dask.system import CPU_COUNT
 
 from skysift.blocks import progress
 from skysift.blocks.arrays import MemoryArray
+from skysift.blocks.grid import Grid
 from skysift.blocks.memory import threads_that_fit
 from skysift.blocks.passes import Pass, Summary
 from skysift.blocks.tasks import Done, MemorySink, Sink, dask_chunks, dask_inputs, run_blocks
@@ -37,7 +38,8 @@ def execute(step: Pass, sink: Sink, title: str) -> Summary:
         state.reused += done.reused
         progress.report(state)
 
-    runs = step.grid.runs(_run_length(step))
+    # A task holds all of its Dask chunks at once, so then it takes a single block.
+    runs = step.grid.runs(1 if dask_inputs(step) else run_length(step.grid, step.nanoseconds))
     leaves = step.leaves()
     is_here = isinstance(sink, MemorySink) or (
         leaves and all(isinstance(leaf, MemoryArray) for leaf in leaves)
@@ -60,11 +62,10 @@ def active_client() -> Any:
     return owner if isinstance(owner, sys.modules["distributed"].Client) else None
 
 
-def _run_length(step: Pass) -> int:
-    if dask_inputs(step):  # a task holds all of its Dask chunks at once
-        return 1
-    seconds = _BLOCK_SECONDS + math.prod(step.grid.block_shape) * step.nanoseconds * 1e-9
-    return min(math.ceil(TASK_SECONDS / seconds), math.ceil(len(step.grid) / FEWEST_TASKS))
+def run_length(grid: Grid, nanoseconds: float) -> int:
+    """How many blocks make a task, at this cost for a voxel."""
+    seconds = _BLOCK_SECONDS + math.prod(grid.block_shape) * nanoseconds * 1e-9
+    return min(math.ceil(TASK_SECONDS / seconds), math.ceil(len(grid) / FEWEST_TASKS))
 
 
 def _on_threads(

@@ -4,8 +4,10 @@ import asyncio
 import contextlib
 import logging
 import os
+import signal
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
+from multiprocessing import resource_tracker
 from typing import Any
 
 import dask
@@ -20,6 +22,7 @@ from skysift.errors import SkysiftError
 LOOPBACK = "127.0.0.1"
 # Dask opens a plain HTTP port even without a dashboard, and TLS does not guard it.
 NO_DASHBOARD = ("--no-dashboard", "--dashboard-address", f"{LOOPBACK}:0")
+CERTIFICATE, KEY = "tls.crt", "tls.key"
 CONNECT_SECONDS = 10.0
 WORKERS, MEMORY, WAIT = 4, 4 * 10**9, 1800.0  # unless a profile for other hosts says otherwise
 
@@ -42,13 +45,27 @@ def quiet_dask() -> Iterator[None]:
             handler.setLevel(level)
 
 
+def shield_children() -> None:
+    """Keep Ctrl-C from the processes that this thread starts, so that we end them in good order."""
+    if hasattr(signal, "pthread_sigmask"):
+        resource_tracker.ensure_running()  # else its start would lift the mask
+        signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT])
+
+
 def remote_supply(profile: Profile, advice: str) -> Supply:
     return Supply(profile.wait or WAIT, advice, profile.memory or MEMORY, profile.threads or 1)
 
 
-def tls_arguments(ca: str, cert: str, key: str) -> list[str]:
-    """For `dask scheduler` and `dask worker`."""
-    return ["--protocol", "tls", "--tls-ca-file", ca, "--tls-cert", cert, "--tls-key", key]
+def key_files(security: Security) -> dict[str, str]:
+    """A run's key and certificate, by the names that Kubernetes gives them."""
+    theirs = security.get_tls_config_for_role("worker")
+    return {CERTIFICATE: theirs["cert"], KEY: theirs["key"]}
+
+
+def tls_arguments(folder: str) -> list[str]:
+    """For a `dask scheduler` or `dask worker` that finds the `key_files` in this folder."""
+    cert, key = f"{folder}/{CERTIFICATE}", f"{folder}/{KEY}"
+    return ["--protocol", "tls", "--tls-ca-file", cert, "--tls-cert", cert, "--tls-key", key]
 
 
 @contextlib.contextmanager
@@ -56,7 +73,8 @@ def existing(profile: Profile) -> Iterator[Client]:
     address, files = str(profile.address), (profile.tls_ca, profile.tls_cert, profile.tls_key)
     names = ("tls_ca_file", "tls_client_cert", "tls_client_key")
     security = Security(**dict(zip(names, files, strict=True))) if all(files) else Security()
-    if address.startswith("tls://") and not (security.tls_ca_file and security.tls_client_cert):
+    mine = security.get_tls_config_for_role("client")
+    if address.startswith("tls://") and not (mine["ca_file"] and mine["cert"]):
         raise SkysiftError(
             f"{address} needs a certificate. Use a profile of `type: existing` with address, tls_ca, "
             "tls_cert and tls_key."
@@ -135,6 +153,7 @@ def local(profile: Profile) -> Iterator[Client]:
         cluster: Any = client.cluster
 
         async def start() -> None:
+            shield_children()
             cluster.scale(workers)
             await cluster
 

@@ -1,19 +1,33 @@
 """A profile as a dask-jobqueue job: the script that asks a batch system for workers."""
 
+import importlib
+import ipaddress
 import math
 import os
 import re
 import shlex
+import signal
 import sys
 from pathlib import Path
 from typing import Any
 
-import dask_jobqueue
+from distributed.comm import get_address_host
 
 from skysift.cluster.clients import MEMORY, NO_DASHBOARD, tls_arguments
 from skysift.cluster.profiles import Profile
 
-CERTIFICATE, KEY = "tls.crt", "tls.key"
+
+def _import_jobqueue() -> Any:
+    """Its import makes Ctrl-C exit with status 0, so an interrupted run would pass for a finished one."""
+    handler = signal.getsignal(signal.SIGINT)
+    try:
+        return importlib.import_module("dask_jobqueue")
+    finally:
+        if handler is not None and signal.getsignal(signal.SIGINT) is not handler:
+            signal.signal(signal.SIGINT, handler)
+
+
+dask_jobqueue = _import_jobqueue()
 JOB_CLASSES: dict[str, Any] = {
     "slurm": dask_jobqueue.SLURMCluster.job_cls,
     "pbs": dask_jobqueue.PBSCluster.job_cls,
@@ -25,8 +39,9 @@ JOB_CLASSES: dict[str, Any] = {
 
 def make_job(profile: Profile, scheduler: str, folder: Path, name: str) -> Any:
     """A job that is not yet submitted. `folder` names the run, holds its key and gets the logs."""
-    certificate, key = str(folder / CERTIFICATE), str(folder / KEY)
-    arguments = [*NO_DASHBOARD, *tls_arguments(certificate, certificate, key)]
+    arguments = [*NO_DASHBOARD, *tls_arguments(str(folder))]
+    if not profile.interface and ipaddress.ip_address(host := get_address_host(scheduler)).is_loopback:
+        arguments += ["--host", host]  # else a worker listens on every interface
     exports = [f"export {name}={shlex.quote(value)}" for name, value in profile.environment.items()]
     prologue, python = [*exports, *profile.setup], shlex.quote(profile.python or sys.executable)
     if profile.type == "htcondor":  # which joins the lines into one, and expands $(...) itself

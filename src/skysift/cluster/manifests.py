@@ -4,12 +4,11 @@ from typing import Any
 
 from distributed import Security
 
-from skysift.cluster.clients import MEMORY, NO_DASHBOARD, WORKERS, tls_arguments
+from skysift.cluster.clients import MEMORY, NO_DASHBOARD, WORKERS, key_files, tls_arguments
 from skysift.cluster.profiles import Profile
 
 PORT = 8786
 _KEYS = "/etc/skysift-tls"
-_TLS = tls_arguments(f"{_KEYS}/tls.crt", f"{_KEYS}/tls.crt", f"{_KEYS}/tls.key")
 _LABELS = {"app.kubernetes.io/managed-by": "skysift"}
 _SCHEDULER_MEMORY = 2 * 10**9
 
@@ -31,11 +30,12 @@ def dask_cluster(profile: Profile, name: str, namespace: str) -> dict[str, Any]:
     scheduler = _pod(profile, name, ["scheduler", *listening], 1, _SCHEDULER_MEMORY)
     scheduler["containers"][0] |= {
         "ports": [{"name": "tcp-comm", "containerPort": PORT, "protocol": "TCP"}],
-        "readinessProbe": {"tcpSocket": {"port": PORT}, "periodSeconds": 5},
+        "readinessProbe": {"tcpSocket": {"port": "tcp-comm"}, "periodSeconds": 5},
     }
-    sizes = ["--nthreads", str(threads), "--memory-limit", str(memory), "--name", "$(DASK_WORKER_NAME)"]
+    sizes = ["--nthreads", str(threads), "--memory-limit", str(memory)]
+    identity = ["--name", "$(DASK_WORKER_NAME)", "--host", "$(POD_IP)"]
     address = scheduler_address(name, namespace)
-    worker = _pod(profile, name, ["worker", address, *sizes, *NO_DASHBOARD], threads, memory)
+    worker = _pod(profile, name, ["worker", address, *sizes, *identity, *NO_DASHBOARD], threads, memory)
     _give_data(worker, profile, address)
     service = {
         "type": "ClusterIP",
@@ -62,7 +62,7 @@ def key_secret(cluster: dict[str, Any], security: Security) -> dict[str, Any]:
         "kind": "Secret",
         "type": "kubernetes.io/tls",
         "metadata": {"name": name, "namespace": namespace, "labels": _LABELS, "ownerReferences": [owner]},
-        "stringData": {"tls.crt": security.tls_worker_cert, "tls.key": security.tls_worker_key},
+        "stringData": key_files(security),
     }
 
 
@@ -71,7 +71,7 @@ def _pod(profile: Profile, name: str, arguments: list[str], cores: int, memory: 
         "name": arguments[0],
         "image": profile.image,
         "command": ["dask"],
-        "args": [*arguments, *_TLS],
+        "args": [*arguments, *tls_arguments(_KEYS)],
         "resources": {
             "requests": {"cpu": str(cores), "memory": str(memory)},
             "limits": {"memory": str(memory)},
@@ -92,6 +92,7 @@ def _give_data(worker: dict[str, Any], profile: Profile, address: str) -> None:
     # The operator would set a tcp:// address. Kubernetes expands $(NAME) in a value, and reads $$ as $.
     variables = {**profile.environment, "DASK_SCHEDULER_ADDRESS": address}
     container["env"] = [{"name": key, "value": text.replace("$", "$$")} for key, text in variables.items()]
+    container["env"].append({"name": "POD_IP", "valueFrom": {"fieldRef": {"fieldPath": "status.podIP"}}})
     container["envFrom"] = [{"secretRef": {"name": secret}} for secret in profile.secrets]
     for number, (claim, path) in enumerate(profile.volumes.items()):
         worker["volumes"].append({"name": f"data-{number}", "persistentVolumeClaim": {"claimName": claim}})

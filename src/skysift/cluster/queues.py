@@ -24,8 +24,16 @@ from typing import Any
 from distributed import Client, Security
 
 from skysift.blocks.remote import Supply
-from skysift.cluster.clients import WORKERS, own_scheduler, remote_supply
-from skysift.cluster.job_scripts import CERTIFICATE, JOB_CLASSES, KEY, make_job
+from skysift.cluster.clients import (
+    CERTIFICATE,
+    KEY,
+    WORKERS,
+    key_files,
+    own_scheduler,
+    remote_supply,
+    shield_children,
+)
+from skysift.cluster.job_scripts import JOB_CLASSES, make_job
 from skysift.cluster.profiles import Profile
 from skysift.errors import SkysiftError
 
@@ -83,7 +91,7 @@ def _run_folder(profile: Profile) -> Iterator[Path]:
 
 
 def _write_key(folder: Path, security: Security) -> None:
-    for name, text in [(CERTIFICATE, security.tls_worker_cert), (KEY, security.tls_worker_key)]:
+    for name, text in key_files(security).items():
         (folder / name).touch(mode=0o600)
         (folder / name).write_text(text)
 
@@ -99,7 +107,7 @@ class _Jobs:
 
     def __init__(self, profile: Profile, client: Client, folder: Path, supply: Supply) -> None:
         self._profile, self._folder, self._supply = profile, folder, supply
-        self._scheduler = client.cluster.scheduler  # type: ignore[attr-defined]
+        self._scheduler = client.cluster.scheduler
         self._wanted = (profile.workers or WORKERS * profile.workers_per_job) // profile.workers_per_job
         self._names = (f"job{number}" for number in itertools.count())
         self._jobs: dict[str, _Submitted] = {}
@@ -122,6 +130,7 @@ class _Jobs:
 
     async def _keep(self) -> None:
         try:
+            shield_children()
             while not self._supply.failure:
                 await self._submit_missing()
                 if self._ending.wait(0.5) or not threading.main_thread().is_alive():

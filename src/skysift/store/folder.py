@@ -12,6 +12,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Container, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from datetime import datetime
 from http import HTTPStatus
 from itertools import islice
 from typing import Any
@@ -330,4 +331,5 @@ def _is_final(error: Exception) -> bool:
 
 def _remote_stamp(info: dict[str, Any]) -> str:
     version = next((info[key] for key in ("ETag", "etag", "mtime", "created") if info.get(key)), "")
-    return f"{info.get('size')}:{version}"
+    # Some back ends give a number in a listing, and a datetime for one file.
+    return f"{info.get('size')}:{version.timestamp() if isinstance(version, datetime) else version}"

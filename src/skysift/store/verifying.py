@@ -72,7 +72,7 @@ def audit(folder: Folder) -> Audit:
             recorded[name] = recorded.get(name, 0) + hash((chunk, checksum))
 
     chunks = ((array, index) for array in arrays if all(array.shape) for _, index in array.touches({}))
-    for (array, index), state in in_parallel(lambda chunk: _chunk_state(*chunk, found), chunks, threads):
+    for (array, index), state in in_parallel(lambda chunk: _chunk_state(found, *chunk), chunks, threads):
         found.chunks += 1
         found.without_checksum += not (array.layout.checksummed or array.name in found.sealed)
         if state in ("missing", "damaged"):
@@ -105,7 +105,7 @@ def _check_metadata(folder: Folder, listed: dict[str, Any], found: Audit) -> lis
     return arrays
 
 
-def _chunk_state(array: StoredArray, index: Index, found: Audit) -> str:
+def _chunk_state(found: Audit, array: StoredArray, index: Index) -> str:
     """The chunk's fault, or else its checksum if we gave it one."""
     if array.strict or array.name in found.sealed:
         data = array.location.read(array.key(index))

@@ -1,0 +1,166 @@
+"""Real Slurm jobs. The other batch systems are checked as far as their job scripts."""
+
+import os
+import shlex
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+import psutil
+import pytest
+from cluster.results import assert_same, midway
+from cluster.services import HOST, is_gone, listening_hosts, output, until
+from distributed import Security
+
+import skysift
+from skysift.cluster.clients import unreachable
+from skysift.cluster.job_scripts import make_job
+from skysift.cluster.profiles import QUEUES, Profile, load_profile
+
+DEPLOY = Path(__file__).parents[2] / "deploy"
+AWKWARD = 'it\'s "$(touch pwned)" `touch pwned`; $HOME %s'
+
+
+@pytest.fixture
+def profile(tmp_path):
+    def write(*rows):
+        file = tmp_path / "slurm.yaml"
+        file.write_text("\n".join(["type: slurm", f"host: {HOST}", "directory: jobs", *rows]))
+        return file
+
+    return write
+
+
+def test_slurm_jobs_give_the_result_of_threads_on_s3(slurm, profile, bucket, survey, tmp_path):
+    file = profile("workers: 2", "workers_per_job: 2", "queue: main", f"environment:\n  NOTE: {AWKWARD}")
+    with skysift.connect(file) as client:
+        skysift.simulate((96, 256, 512), output=f"{bucket}/cube.zarr")
+        skysift.scan(f"{bucket}/cube.zarr", output=f"{bucket}/out.zarr")
+        client.wait_for_workers(2, timeout=90)
+        workers = [psutil.Process(pid) for pid in client.run(os.getpid).values()]
+
+        assert set(client.run(os.getenv, "SLURM_JOB_ID").values()) == set(slurm.jobs())
+        assert set(client.run(os.getenv, "NOTE").values()) == {AWKWARD}
+        assert listening_hosts([psutil.Process(), workers[0].parent(), *workers]) == {HOST}
+        assert "CERTIFICATE" in unreachable(client.scheduler.address, Security.temporary())
+        (key,) = tmp_path.glob("jobs/*/tls.key")
+        assert not (key.stat().st_mode | key.parent.stat().st_mode) & 0o077
+
+    assert not slurm.jobs("--states=PENDING,RUNNING")
+    assert until(lambda: all(map(is_gone, workers)), 30)
+    assert not list(tmp_path.glob("jobs/*"))
+    assert_same(f"{bucket}/out.zarr", survey.maps)
+
+
+def test_a_cancelled_job_is_replaced_and_does_not_change_the_result(slurm, profile, survey, tmp_path):
+    cancelled = []
+
+    def cancel():
+        cancelled.extend(slurm.jobs())
+        slurm.run("scancel", *cancelled)
+        until(lambda: not set(cancelled) & set(slurm.jobs()))
+
+    with skysift.connect(profile("workers: 1")) as client, midway(cancel):
+        skysift.scan(survey.cube, output=tmp_path / "out.zarr")
+        (successor,) = client.run(os.getenv, "SLURM_JOB_ID").values()
+
+    assert successor not in cancelled
+    assert_same(tmp_path / "out.zarr", survey.maps)
+
+
+@pytest.mark.parametrize(
+    ("rows", "message"),
+    [
+        (["directives: --hold", "wait: 2s"], "The slurm queue granted none"),
+        (["queue: absent"], "invalid partition"),
+        (["python: /absent/python"], "ended before their workers connected. One said: "),
+        (["directives: --hold", "threads: 2", "memory: 2MB"], "but a worker of this profile has 2 MB"),
+    ],
+)
+def test_a_run_that_cannot_start_says_why_and_leaves_no_job(
+    slurm, profile, cli, survey, tmp_path, rows, message
+):
+    done = cli("scan", survey.cube, "-o", "out.zarr", "--cluster", profile("workers: 2", *rows), status=1)
+
+    assert message in done.stderr
+    assert not slurm.jobs("--states=PENDING,RUNNING")
+    assert not list(tmp_path.glob("jobs/*/tls.*"))
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+def test_a_signal_cancels_running_and_pending_jobs(slurm, profile, processes, endless_cube, tmp_path, number):
+    file = profile("workers: 3", "memory: 9GB")  # the node has room for one
+    driver = processes.start(
+        sys.executable, "-m", "skysift", "scan", endless_cube, "-o", "out", "--cluster", file
+    )
+    until(lambda: slurm.jobs("--states=RUNNING") and len(slurm.jobs()) == 3)
+    driver.send_signal(number)
+
+    assert driver.wait(60) != 0
+    assert not slurm.jobs("--states=PENDING,RUNNING")
+    assert not list(tmp_path.glob("jobs/*/tls.*"))
+
+
+def test_the_example_sbatch_script_scans_in_its_allocation(slurm, survey, tmp_path):
+    path = f"{Path(sys.executable).parent}:{os.environ['PATH']}"
+    line = [
+        "sbatch",
+        "--wait",
+        "--cpus-per-task=2",
+        "--mem=4G",
+        DEPLOY / "scan.sbatch",
+        survey.cube,
+        "a b.zarr",
+    ]
+    output(*line, cwd=tmp_path, env=os.environ | {"PATH": path})
+
+    assert_same(tmp_path / "a b.zarr", survey.maps)
+
+
+def test_a_missing_batch_system_is_named(monkeypatch, tmp_path):
+    monkeypatch.setenv("PATH", str(tmp_path))
+    with pytest.raises(skysift.SkysiftError, match="needs the command qsub"), skysift.connect("pbs"):
+        pass
+
+
+@pytest.mark.parametrize(
+    ("kind", "expected"),
+    [
+        ("slurm", ["#SBATCH -p compute", "#SBATCH -t 02:00:00", "#SBATCH --cpus-per-task=16"]),
+        ("pbs", ["#PBS -q workq", "#PBS -l walltime=02:00:00", "#PBS -V"]),
+        ("sge", ["#$ -l h_rt=02:00:00", "#$ -pe smp 4", "#$ -V"]),
+        ("lsf", ["#BSUB -q normal", "#BSUB -W 02:00\n", "#BSUB -n 16"]),
+        ("htcondor", ["MY.DaskWorkerCores = 2", "getenv = True"]),
+    ],
+)
+def test_example_profiles_ask_for_what_they_say(kind, expected, tmp_path):
+    example = load_profile(DEPLOY / f"profiles/{kind}.yaml")
+    script = make_job(example, f"tls://{HOST}:1", tmp_path, "job0").job_script()
+
+    for text in [
+        *expected,
+        "--protocol tls",
+        f"--tls-key {tmp_path}/tls.key",
+        "--no-dashboard",
+        f"--host {HOST}",
+    ]:
+        assert text in script
+
+
+@pytest.mark.parametrize("kind", QUEUES)
+def test_text_in_a_job_script_stays_text(kind, tmp_path):
+    program = tmp_path / "my $(python)"
+    program.write_text('#!/bin/sh\nprintf "%s|%s" "$NOTE" "$STEP"\n')
+    program.chmod(0o755)
+    setup = ("export STEP=$(echo set up)  # a comment ends only its own line",)
+    profile = Profile(kind, "test", python=str(program), environment={"NOTE": AWKWARD}, setup=setup)
+    script = make_job(profile, f"tls://{HOST}:1", tmp_path, "job0").job_script()
+    if kind == "htcondor":  # undo its own quoting, as condor_submit would
+        quoted = script.split("Arguments = \"-c '")[1].split("'\"\n")[0]
+        script = quoted.replace("''", "'").replace('""', '"').replace("$(DOLLAR)", "$")
+
+    printed = subprocess.check_output(["bash", "-c", script], cwd=tmp_path, text=True)
+
+    assert printed == f"{AWKWARD}|set up", shlex.quote(script)
+    assert not (tmp_path / "pwned").exists()
