@@ -1,0 +1,1 @@
+"""Event lists, binned into cubes."""

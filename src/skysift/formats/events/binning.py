@@ -1,0 +1,275 @@
+"""From event lists to a cube of counts."""
+
+import os
+import re
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Annotated, Any
+
+import numpy as np
+import xarray as xr
+
+from skysift.blocks.grid import Block, tiled_grid
+from skysift.blocks.jobs import Job, Summarise
+from skysift.blocks.passes import Maps, Pass, Summary
+from skysift.errors import DamageError, InputError, OptionError
+from skysift.formats.copying import Copy, copy_grid
+from skysift.formats.derived import OnSky
+from skysift.formats.edges import EnergyEdges
+from skysift.formats.events import clocks, energies, grids, positions
+from skysift.formats.events.expressions import Expression
+from skysift.formats.events.good_times import GoodTimes, read_good_times
+from skysift.formats.events.placing import REASONS, Rules
+from skysift.formats.events.sorting import ListedFile, sort_events
+from skysift.formats.events.voxel_lists import Counts, ListFolder, Numbering
+from skysift.formats.files import InputFile, Scratch
+from skysift.formats.hdus import read_hdus
+from skysift.formats.maps import Layout
+from skysift.formats.naming import expand, src_list
+from skysift.options import Option, Output, Overwrite, PathLike, checked, path, whole
+from skysift.schema import VARIABLES, Variable
+from skysift.sky.healpix import parse_frame
+from skysift.sky.image import ImageGeometry
+from skysift.store.arrays import Array, Cache
+from skysift.store.folder import Folder
+from skysift.store.publishing import Destination
+
+VERSION = 1
+OWN = "own"
+
+
+def _files(value: Any) -> list[str]:
+    many = isinstance(value, Iterable) and not isinstance(value, str | bytes | np.ndarray)
+    if not (texts := src_list(list(value) if many else value)):
+        raise ValueError("one or more event files")
+    return texts
+
+
+def _cuts(value: Any) -> list[Expression]:
+    texts = value if isinstance(value, list | tuple) else [value]
+    return [Expression("--where", text) for text in dict.fromkeys(str(text).strip() for text in texts)]
+
+
+def _gti(value: Any) -> list[str]:
+    return [OWN] * value if isinstance(value, bool) else src_list(value)
+
+
+def _like(value: Any) -> xr.Dataset | str:
+    if isinstance(value, xr.DataArray):
+        return value.to_dataset(name="counts")
+    return value if isinstance(value, xr.Dataset) else path(value)
+
+
+@checked
+def bin_events(
+    events: Annotated[
+        PathLike | Sequence[PathLike],
+        Option("FITS event lists: paths, path[HDU], or quoted globs.", _files, "EVENTS", repeated=True),
+    ],
+    *,
+    like: Annotated[
+        xr.Dataset | PathLike | None, Option("Take the grid and the bands of this map or cube.", _like, "MAP")
+    ] = None,
+    pixel_size: Annotated[
+        Any, Option("An image with pixels of this size: 0.1deg.", grids.angles, "ANGLE")
+    ] = None,
+    nside: Annotated[int | None, Option("A HEALPix map of this NSIDE.", whole(1), "N")] = None,
+    center: Annotated[Any, Option("The middle of the grid, in its frame.", grids.position, "LON,LAT")] = None,
+    width: Annotated[
+        Any, Option("The grid's extent: 10deg or 20,10deg. Without it, the whole sky.", grids.angles, "W[,H]")
+    ] = None,
+    frame: Annotated[
+        str | None, Option("The grid's frame; icrs unless given.", parse_frame, "icrs|galactic|ecliptic")
+    ] = None,
+    projection: Annotated[
+        str | None, Option("The image's projection; TAN up to 30°, else CAR.", grids.projection_code, "CODE")
+    ] = None,
+    energy_edges: EnergyEdges = None,
+    time_edges: Annotated[
+        Any,
+        Option(
+            "The epochs' edges: 54682,54689MJD, START:STOP:STEP with MJD or s, or dates.",
+            clocks.time_edges,
+            "EDGES",
+        ),
+    ] = None,
+    where: Annotated[
+        Any,
+        Option("Keep events that pass: 'ZENITH_ANGLE<90', 'EVENT_CLASS&128'.", _cuts, "CUT", repeated=True),
+    ] = None,
+    gti: Annotated[
+        Any,
+        Option(
+            "Keep events in the good times of this file, or in each list's own.",
+            _gti,
+            "SRC|own",
+            repeated=True,
+        ),
+    ] = None,
+    sky_columns: Annotated[
+        Any,
+        Option(
+            "The columns of the position, if not the usual ones.", positions.sky_columns, "A,B[,UNIT][,FRAME]"
+        ),
+    ] = None,
+    energy_column: Annotated[
+        Any, Option("The energy, if not ENERGY or PI: '0.04*PI+1.6 keV'.", energies.energy_column, "FORMULA")
+    ] = None,
+    output: Output = None,
+    overwrite: Overwrite = False,
+) -> xr.Dataset:
+    """Count the events of FITS event lists on a WCS or HEALPix grid, by energy and time.
+
+    The grid is that of --like, or comes from --pixel-size or --nside. A band or an epoch holds its
+    lower edge and not its upper. The summary says how many events each cut dropped, and how many
+    fell outside.
+
+    Returns
+    -------
+    xarray.Dataset
+        `counts`, and `mask` if some pixels are off the sky. Without `output` it is summed on demand
+        from temporary files.
+    """
+    options = {name: _shown(value) for name, value in locals().items() if name not in ("output", "overwrite")}
+    origins: tuple[Folder, ...] = ()
+    if like is None:
+        layout = grids.described_grid(center, width, pixel_size, projection, nside, frame)
+    elif any(value is not None for value in (center, width, pixel_size, projection, nside)):
+        raise OptionError("--like gives the grid, so it cannot be described as well. Drop one of the two.")
+    else:
+        layout, origins = grids.grid_like(like, frame)
+    layout = grids.with_bins(layout, energy_edges, time_edges)
+    epochs, bands = layout.axis("time"), layout.axis("energy") or layout.band
+    if energy_column and not bands:
+        raise OptionError(
+            "--energy-column serves to sort events into bands, but there are none. Add --energy-edges."
+        )
+
+    files = _listed(src_list(events))
+    gti_files = [ListedFile(src) for text in gti or () if text != OWN for src in expand(text)]
+    good_times = [part for file in gti_files for part in _good_times(file)]
+    own = OWN in (gti or ())
+    rules = Rules(
+        VERSION, layout.geometry, epochs, bands, where or [], good_times, own, sky_columns, energy_column
+    )
+
+    coords = layout.geometry.coords() | (layout.band.coords(scalar=True) if layout.band else {})
+    coords |= {name: variable for axis in layout.axes for name, variable in axis.coords().items()}
+    job = Job("bin", VERSION, options, xr.Dataset(coords=coords), [*files, *gti_files], origins)
+
+    def plan(summarise: Summarise) -> list[Pass]:
+        return [_summing(files, rules, layout, output), *_masking(layout)]
+
+    return job.run(plan, output, overwrite)
+
+
+def _shown(value: Any) -> Any:
+    """An option as it is recorded. A Dataset's grid and all edges are in the coordinates."""
+    if isinstance(value, list):
+        return [item.text if isinstance(item, Expression) else item for item in value]
+    if isinstance(value, xr.Dataset):
+        return "a Dataset"
+    return value if isinstance(value, int | tuple | None) else str(value)
+
+
+def _listed(texts: list[str]) -> list[ListedFile]:
+    files: dict[str, list[ListedFile]] = {}
+    for src in (src for text in texts for src in expand(text)):
+        if src.column or (src.hdu and any(sign in src.hdu for sign in "<>=")):
+            raise OptionError(f"{src}: brackets name an HDU. Give cuts with --where.")
+        file = ListedFile(src)
+        same = files.setdefault(
+            re.sub(r"\.(gz|bz2|xz)$", "", file.path), []
+        )  # a glob may match a packed copy
+        for other in same:
+            if None in (file.hdu, other.hdu) or str(file.hdu).upper() == str(other.hdu).upper():
+                raise InputError(
+                    f"{src} is named twice, which would count its events twice. Name each file once."
+                )
+        same.append(file)
+    return [file for same in files.values() for file in same]
+
+
+def _good_times(file: ListedFile) -> list[GoodTimes]:
+    scratch = Scratch()
+    try:
+        return read_good_times(read_hdus(InputFile.open(file.path, scratch)), file.hdu)
+    finally:
+        scratch.close()
+
+
+def _summing(files: list[ListedFile], rules: Rules, layout: Layout, output: PathLike | None) -> Pass:
+    grid = tiled_grid({axis.name: axis.size for axis in layout.axes} | layout.geometry.sizes)
+    if output is None:
+        scratch = Scratch()
+        lists = ListFolder(Folder.at(os.path.dirname(scratch.new_path())), Numbering(grid), scratch)
+    else:  # beside the work folder, which is one for each set of files
+        lists = ListFolder(Destination(Folder.at(output), []).area / "events", Numbering(grid))
+    found = sort_events(files, rules, lists, None if output is None else Folder.at(output).path)
+    if len(found["clocks"]) > 1:
+        (clock, file), (other_clock, other) = list(found["clocks"].items())[:2]
+        raise InputError(
+            f"{file} counts time from {clock} and {other} from {other_clock}, so the same seconds are "
+            "different times. Give --time-edges in MJD or as dates."
+        )
+    total = found["tally"].get("counts", 0)
+    counts = Counts(lists, found["lists"], "int32" if total < 1 << 31 else "int64")
+    return _Sum(grid, counts, total, _report(found["tally"], rules, len(files)))
+
+
+def _masking(layout: Layout) -> list[Pass]:
+    geometry = layout.geometry
+    if not isinstance(geometry, ImageGeometry) or not OnSky.is_needed(geometry):
+        return []
+    on_sky = OnSky(geometry, tiled_grid(geometry.sizes).block_shape)
+    return [Copy(copy_grid(on_sky, together=True), "mask", "the mask", VARIABLES["mask"], on_sky, None)]
+
+
+def _report(tally: Mapping[str, int], rules: Rules, files: int) -> Summary:
+    events = tally.get("events", 0)
+    dropped = {name: tally.get(f"cut {name}", 0) for name in rules.cuts}
+    outside = {reason: tally.get(reason, 0) for reason in REASONS}
+    binned = events - sum(dropped.values()) - sum(outside.values())
+    report = {"files": files, "events": events, "dropped": dropped, "outside": sum(outside.values())}
+    report |= {"outside_by": outside, "binned": binned}
+    if not binned:
+        way = (
+            "Check the cuts, and the grid's place, frame, bands and epochs."
+            if events
+            else "The lists are empty."
+        )
+        report["warnings"] = [f"No event is in the cube. {way}"]
+    return report
+
+
+@dataclass(frozen=True, eq=False)
+class _Sum(Pass):
+    counts: Counts
+    total: int
+    report: Summary
+
+    nanoseconds = 3.0
+
+    @property
+    def maps(self) -> Mapping[str, Variable]:
+        stored = VARIABLES["counts"]
+        return {"counts": Variable(self.counts.dtype.name, stored.attrs, stored.shuffle)}
+
+    @property
+    def arrays(self) -> Iterable[Array]:
+        return [self.counts]
+
+    def parameters(self) -> dict[str, Any]:
+        return {"grid": self.grid, "dtype": self.counts.dtype.name}  # the totals change no block
+
+    def run(self, block: Block, cache: Cache, out: Maps) -> Summary:
+        out["counts"][...] = self.counts.read(block.region, cache)
+        return {"counts_total": int(out["counts"].sum(dtype=self.counts.dtype))}
+
+    def describe(self, total: Summary) -> dict[str, Any]:
+        if total["counts_total"] != self.total:
+            raise DamageError(
+                f"The cube holds {total['counts_total']:,} counts, but {self.total:,} were sorted: the work "
+                "folder beside the output is damaged. Delete it, and run the command again."
+            )
+        return self.report | total

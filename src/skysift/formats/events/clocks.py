@@ -1,0 +1,150 @@
+"""What the numbers in a time column mean, by the OGIP and FITS keywords, and `--time-edges`."""
+
+import re
+from dataclasses import dataclass
+from typing import Any
+
+import astropy.units as u
+import numpy as np
+from astropy.time import Time
+
+from skysift.errors import InputError
+from skysift.formats.axes import Axis
+from skysift.formats.events.tables import Column, Floats, Table
+from skysift.formats.hdus import Hdu
+from skysift.options import items
+
+MOST_EPOCHS = 1_000_000
+DAY = 86400.0
+_JD_OF_MJD_0 = 2400000.5
+# Seconds by which each scale is behind TT. TDB keeps within 2 ms of it.
+_BEHIND_TT = {"TT": 0.0, "TDT": 0.0, "ET": 0.0, "TDB": 0.0, "TAI": 32.184, "IAT": 32.184, "GPS": 51.184}
+_EDGES = (
+    "rising edges in MJD or in seconds on the mission's clock, as in 54682,54689,54696MJD, "
+    f"START:STOP:STEP with MJD or s, or dates such as 2008-08-04,2008-09-01; at most {MOST_EPOCHS:,} epochs"
+)
+
+
+@dataclass(frozen=True)
+class Clock:
+    """A value t is t * unit + zero seconds after the reference."""
+
+    reference: tuple[float, float] | None  # a whole MJD in TT, and seconds after it
+    zero: float = 0.0
+    unit: float = 1.0
+
+    @staticmethod
+    def of(table: Table, column: Column, default: "Clock | None" = None) -> "Clock":
+        """`default` supplies what neither the table's header nor the primary one states."""
+        stated_unit = table.stating("TIMEUNIT").get("TIMEUNIT")
+        keyword_unit = _seconds(table, stated_unit) if stated_unit else default.unit if default else 1.0
+        hdu = table.hdu if default else table.stating("TIMEZERO", "TIMEZERI", "TIMEOFFS")
+        zero = _split(hdu, "TIMEZERI", "TIMEZERF", "TIMEZERO") or _split(hdu, "", "", "TIMEOFFS")
+        return Clock(
+            _reference(table, default.reference if default else None),
+            sum(zero) * keyword_unit if zero else default.zero if default else 0.0,
+            _seconds(table, column.unit) if column.unit else keyword_unit,
+        )
+
+    def origin(self) -> str:
+        """The reference in words, to about 0.1 s, since headers round it."""
+        return (
+            f"MJD {self.reference[0] + self.reference[1] / DAY:.6f}" if self.reference else "no stated MJDREF"
+        )
+
+    def values(self, times: Floats, clock: "Clock") -> Floats:
+        """Another clock's values as this one's. Without a reference, it is taken to share this one's."""
+        shift = clock.zero - self.zero
+        if clock.reference and self.reference:
+            (day, seconds), (own_day, own_seconds) = clock.reference, self.reference
+            shift += (day - own_day) * DAY + (seconds - own_seconds)
+        return times * (clock.unit / self.unit) + shift / self.unit
+
+
+def epoch_edges(table: Table, column: Column, epochs: Axis) -> tuple[Floats, Floats]:
+    """The epochs' edges as values of a time column."""
+    clock, edges = Clock.of(table, column), np.array([epochs.low, epochs.high])
+    if epochs.units != "MJD":
+        low, high = clock.values(edges, Clock(None, unit=_seconds(table, epochs.units)))
+    elif clock.reference is None:
+        raise InputError(
+            f"{table} has no MJDREF, so its times cannot be dated. Give --time-edges in seconds on its own "
+            "clock, as in 0:5000:500s."
+        )
+    else:
+        low, high = clock.values(edges - clock.reference[0], Clock((clock.reference[0], 0.0), unit=DAY))
+    return low, high
+
+
+def time_edges(value: Any) -> Axis:
+    """From text, a Quantity of seconds, an astropy Time, or NumPy dates."""
+    try:
+        edges, units = _edges(value)
+    except (ValueError, TypeError, ZeroDivisionError):
+        raise ValueError(_EDGES) from None
+    if edges.ndim != 1 or not 1 < edges.size <= MOST_EPOCHS + 1:
+        raise ValueError(_EDGES)
+    if not (np.isfinite(edges).all() and (np.diff(edges) > 0).all()):
+        raise ValueError(_EDGES)
+    return Axis("time", edges.size - 1, edges[:-1], edges[1:], None, units)
+
+
+def _edges(value: Any) -> tuple[Floats, str]:
+    if isinstance(value, u.Quantity):
+        return value.to_value(u.s).astype(np.float64), "s"
+    if isinstance(value, Time):
+        return np.asarray(value.tt.mjd), "MJD"
+    text = ",".join(map(str, items(value)))
+    if not (units := {unit.lower() for unit in re.findall("(?i)mjd|s", text)}):
+        if not re.match(r"\d{4}-\d\d", text):
+            raise ValueError
+        dates = np.array(items(text.replace("Z", "")), "datetime64[us]")
+        days = (dates - np.datetime64("1858-11-17")) / np.timedelta64(1, "D")
+        return days + _utc_behind_tt(days) / DAY, "MJD"
+    (unit,), parts = units, items(re.sub("(?i)mjd|s", "", text))
+    if len(parts) == 1:
+        start, stop, step = map(float, parts[0].split(":"))
+        if not 0 < (count := (stop - start) / step) <= MOST_EPOCHS:
+            raise ValueError
+        parts = [*(start + step * np.arange(np.ceil(count - 1e-6))), stop]
+    return np.array(parts, np.float64), "s" if unit == "s" else "MJD"
+
+
+def _reference(table: Table, default: tuple[float, float] | None) -> tuple[float, float] | None:
+    hdu = table.stating("MJDREFI", "MJDREF", "JDREFI", "JDREF")
+    if mjd := _split(hdu, "MJDREFI", "MJDREFF", "MJDREF"):
+        whole, part = mjd
+    elif jd := _split(hdu, "JDREFI", "JDREFF", "JDREF"):
+        whole, part = jd[0] - _JD_OF_MJD_0, jd[1]
+    else:
+        return default
+    if not whole + part:  # as some writers fill in an unknown reference
+        return default
+    day, scale = float(np.floor(whole)), str(table.stating("TIMESYS").get("TIMESYS", default="TT")).upper()
+    behind = float(_utc_behind_tt(whole + part)) if scale == "UTC" else _BEHIND_TT.get(scale, 0.0)
+    return day, (whole - day + part) * DAY + behind
+
+
+def _split(hdu: Hdu, whole: str, fraction: str, both: str) -> tuple[float, float] | None:
+    """A number that may be written as two keywords, to keep its digits."""
+    if whole and hdu.get(whole) is not None:
+        return hdu.number_of(whole), hdu.number_of(fraction, 0.0)
+    return None if hdu.get(both) is None else (hdu.number_of(both), 0.0)
+
+
+def _utc_behind_tt(mjd: Any) -> Any:
+    import erfa  # astropy's Time may go to the network for leap seconds
+
+    return erfa.dat(*erfa.jd2cal(_JD_OF_MJD_0, mjd)) + _BEHIND_TT["TAI"]
+
+
+def _seconds(table: Table, unit: str | None) -> float:
+    text = str(unit or "s").strip().lower()
+    try:
+        return u.Unit({"sec": "s", "secs": "s", "seconds": "s", "days": "d", "mjd": "d"}.get(text, text)).to(
+            "s"
+        )
+    except ValueError:
+        raise InputError(
+            f"{table}: times are in '{unit}', which is no unit of time. Mend the header."
+        ) from None

@@ -1,0 +1,226 @@
+"""The grid that events are binned on: that of a map, or one described by options."""
+
+import dataclasses
+import math
+import os
+import re
+import warnings
+from typing import Any
+
+import astropy.units as u
+import numpy as np
+import xarray as xr
+from astropy.coordinates import Angle, SkyCoord
+from astropy.wcs import PRJ_CODES
+
+from skysift.blocks.source import Source
+from skysift.errors import InputError, OptionError
+from skysift.formats.axes import Axis
+from skysift.formats.events.frames import Frame
+from skysift.formats.files import Scratch
+from skysift.formats.maps import Layout, MapReader
+from skysift.formats.naming import expand
+from skysift.options import PathLike, items
+from skysift.schema import LEADING, PLURAL, show_sizes
+from skysift.sky.geometry import geometry_of
+from skysift.sky.healpix import HealpixGeometry, check_nside, disc
+from skysift.sky.image import ImageGeometry, plain_wcs
+from skysift.store.folder import Folder
+
+MOST_VOXELS = 10**12
+LONGEST_SIDE = 10**7
+MOST_LISTED_CELLS = 5 * 10**7  # a part of the HEALPix sphere lists its pixels in memory
+# The width and height in degrees of the whole sky, in the projections that show it.
+_WHOLE_SKY = {
+    "CAR": (360.0, 180.0),
+    "SFL": (360.0, 180.0),
+    "AIT": (math.degrees(32**0.5), math.degrees(8**0.5)),
+    "MOL": (math.degrees(32**0.5), math.degrees(8**0.5)),
+}
+_ECLIPTIC = "barycentricmeanecliptic"
+
+
+def angles(value: Any) -> tuple[float, ...]:
+    """One or two positive angles, in degrees. A unit after the last serves both; the default is degrees."""
+    try:
+        if isinstance(value, str):
+            parts = re.split(r"\s*[,x×]\s*", value.strip(" ()[]"))
+            unit = re.sub(r"^[\d.eE+\s-]*", "", parts[-1]) or "deg"
+            found = [_degrees(part + unit * (part[-1:] in "0123456789.")) for part in parts]
+        else:
+            found = list(map(_degrees, items(value)))
+        if len(found) in (1, 2) and all(0 < angle <= 360 for angle in found):
+            return tuple(found)
+    except (ValueError, TypeError):
+        pass
+    raise ValueError("an angle up to 360°, such as 0.1deg or 4arcsec, or two as WIDTH,HEIGHT")
+
+
+def position(value: Any) -> SkyCoord | tuple[float, float]:
+    if isinstance(value, SkyCoord) and value.isscalar:
+        return value
+    try:
+        # Which unit a:b:c is in cannot be told, so it must be written as 5h34m32s or 22d00m52s.
+        lon, lat = (_degrees(part) for part in items(value) if ":" not in str(part))
+        if abs(lat) <= 90 and math.isfinite(lon):
+            return lon % 360, lat
+    except (ValueError, TypeError):
+        pass
+    raise ValueError("a longitude and a latitude, as in 83.63,22.01 or 5h34m32s,22d00m52s")
+
+
+def _degrees(angle: Any) -> float:
+    if isinstance(angle, str):  # Angle reads sexagesimal numbers, but no exponent
+        angle = re.sub(r"[\d.]+[eE][-+]?\d{1,2}", lambda number: f"{float(number[0]):.20f}", angle)
+    return float(Angle(angle, unit="deg").deg)
+
+
+def projection_code(value: Any) -> str:
+    if (code := str(value).strip().upper()) not in PRJ_CODES:
+        raise ValueError("the code of a FITS projection, such as CAR, TAN, SIN, ARC or AIT")
+    return code
+
+
+def described_grid(
+    center: Any, width: Any, pixel_size: Any, projection: str | None, nside: int | None, frame: str | None
+) -> Layout:
+    if (pixel_size is None) == (nside is None):
+        raise OptionError(
+            "Give one grid: --like MAP, or --pixel-size for an image, or --nside for HEALPix. The last two "
+            "cover the whole sky, unless --center and --width choose a part."
+        )
+    frame = frame or ("galactic" if isinstance(center, SkyCoord) and center.name == "galactic" else "icrs")
+    if isinstance(center, SkyCoord):
+        place = center.transform_to(frame, merge_attributes=False).spherical
+        center = float(place.lon.deg), float(place.lat.deg)
+    # A whole-sky image may be centred anywhere on the equator.
+    if (width and not center) or (center and not width and (nside or center[1])):
+        raise OptionError("--center and --width choose a part of the sky together. Give both.")
+    if nside is None:
+        return Layout("the grid", _image(center, width, pixel_size, projection, frame))
+    if projection or (width and len(width) > 1):
+        raise OptionError("HEALPix takes no --projection, and one --width, that of a disc. Drop the rest.")
+    return Layout("the grid", _healpix(center, width, check_nside("--nside", nside), frame))
+
+
+def _image(center: Any, width: Any, pixel_size: Any, projection: str | None, frame: str) -> ImageGeometry:
+    if len(pixel_size) > 1:
+        raise OptionError("Pixels are square, so --pixel-size takes one angle. For others, use --like.")
+    projection = projection or ("TAN" if width and max(width) <= 30 else "CAR")
+    if width is None and projection not in _WHOLE_SKY:
+        raise OptionError(
+            f"The projection {projection} needs --center and --width. {', '.join(_WHOLE_SKY)} show the "
+            "whole sky."
+        )
+    sides = width or _WHOLE_SKY[projection]
+    columns, rows = (math.ceil(min(sides[i] / pixel_size[0], 1e18) * (1 - 1e-12)) for i in (0, -1))
+    _check_size({"y": rows, "x": columns})
+    try:
+        named = "icrs" if frame == _ECLIPTIC else frame
+        wcs = plain_wcs(named, projection, (rows, columns), pixel_size[0], center or (0, 0))
+    except ValueError:
+        raise OptionError(
+            f"The projection {projection} needs parameters. Use --like with a map in it."
+        ) from None
+    if frame == _ECLIPTIC:
+        wcs.wcs.ctype = [f"ELON-{projection}", f"ELAT-{projection}"]
+    return ImageGeometry.of(wcs, (rows, columns))
+
+
+def _healpix(center: Any, width: Any, nside: int, frame: str) -> HealpixGeometry:
+    if width is None:
+        return HealpixGeometry(nside, frame, range(12 * nside**2))
+    if 12 * nside**2 * np.sin(width[0] / 4 * u.deg) ** 2 > MOST_LISTED_CELLS:
+        raise OptionError(
+            f"A part of the HEALPix sphere may have {MOST_LISTED_CELLS:,} pixels. Lower --nside or --width, "
+            "or bin the whole sky."
+        )
+    if not (cells := disc(nside, center[0], center[1], width[0] / 2)).size:
+        raise OptionError("No pixel has its centre within --width. Raise that, or --nside.")
+    return HealpixGeometry(nside, frame, cells)
+
+
+def grid_like(like: xr.Dataset | PathLike, frame: str | None) -> tuple[Layout, tuple[Folder, ...]]:
+    """The grid of a Dataset, a store or a FITS map, and where that lies."""
+    if isinstance(like, xr.Dataset) or any(Folder.at(like).stamp(key) for key in ("zarr.json", ".zgroup")):
+        source = Source.of(like)
+        layout, origins = _of_cube(source), source.origins
+    else:
+        layout, origins = _of_file(os.fspath(like), frame)
+    geometry = layout.geometry
+    if isinstance(geometry, HealpixGeometry) and not geometry.on_sky:
+        if frame is None:
+            raise InputError(
+                f"{layout.label} does not say which frame it is in. Add --frame galactic or icrs."
+            )
+        return dataclasses.replace(layout, geometry=dataclasses.replace(geometry, frame_name=frame)), origins
+    if not geometry.on_sky:
+        raise _not_on_sky(layout.label)
+    own = Frame.of_grid(geometry, layout.label).name
+    if frame not in (None, own.replace("fk5", "icrs")):
+        raise OptionError(f"{layout.label} is in the frame {own}, but --frame says {frame}. Drop the option.")
+    return layout, origins
+
+
+def _of_cube(source: Source) -> Layout:
+    coords = source.coords
+    if (geometry := geometry_of(coords)) is None:
+        raise _not_on_sky(source.label)
+    sizes = {dim: size for array in source.arrays.values() for dim, size in array.sizes.items()}
+    sizes |= {str(dim): size for dim, size in coords.sizes.items()}
+    axes = tuple(Axis.from_coords(coords, dim, n) for dim, n in sizes.items() if dim not in geometry.sizes)
+    # A single plane keeps its edges as scalars.
+    band, epoch = (
+        Axis.from_coords(coords, dim, 1) if dim not in sizes else None for dim in ("energy", "time")
+    )
+    axes += (epoch,) if epoch and epoch.low is not None else ()
+    return Layout(source.label, geometry, axes, band if band and band.low is not None else None)
+
+
+def _of_file(text: str, frame: str | None) -> tuple[Layout, tuple[Folder, ...]]:
+    src, *others = expand(text)
+    if others:
+        raise OptionError(f"--like takes one map, but {text} matches {len(others) + 1}. Name one of them.")
+    reader = MapReader(Scratch(), frame=frame)
+    try:
+        if not reader.hdus(src.path)[0].is_fits:  # the whole sky has the same pixels in either order
+            reader.ordering = "nested"
+        found = reader.read(src, "counts")
+    except InputError as error:
+        raise type(error)(str(error).replace("--counts", "--like")) from None
+    finally:
+        reader.scratch.close()
+    return Layout(found.label, found.geometry, found.axes, found.band), (Folder.at(src.path),)
+
+
+def _not_on_sky(label: str) -> InputError:
+    return InputError(
+        f"{label} has no sky coordinates to bin events on. Give --like a map with a celestial WCS."
+    )
+
+
+def with_bins(layout: Layout, bands: Axis | None, epochs: Axis | None) -> Layout:
+    """The layout with time and energy as its only other axes. Those given take the place of its own."""
+    for axis in layout.axes:
+        if axis.name not in LEADING:
+            warnings.warn(f"Events are not binned along {axis.name}, which {layout.label} has.", stacklevel=2)
+    axes = tuple(filter(None, (epochs or layout.axis("time"), bands or layout.axis("energy"))))
+    for axis in axes:
+        if axis.low is None or axis.high is None:
+            raise InputError(
+                f"{layout.label} does not give the edges of its {PLURAL[axis.name]}. Add --{axis.name}-edges."
+            )
+    _check_size({axis.name: axis.size for axis in axes} | layout.geometry.sizes)
+    band = None if bands or not layout.band or layout.band.low is None else layout.band
+    return Layout(layout.label, layout.geometry, axes, band)
+
+
+def _check_size(sizes: dict[str, int]) -> None:
+    if not math.prod(sizes.values()):
+        raise InputError(f"The grid {show_sizes(sizes)} has no pixels. Select a range that holds some.")
+    if math.prod(sizes.values()) > MOST_VOXELS or max(sizes.get("x", 0), sizes.get("y", 0)) > LONGEST_SIDE:
+        raise OptionError(
+            f"The grid {show_sizes(sizes)} is past the limit of {MOST_VOXELS:.0e} voxels, or "
+            f"{LONGEST_SIDE:.0e} along a side. Use larger pixels, or a part of the sky with --center and "
+            "--width."
+        )

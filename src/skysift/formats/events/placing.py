@@ -1,0 +1,96 @@
+"""From rows of events to voxel numbers: the cuts, then the sky, the epochs and the bands."""
+
+from collections import Counter
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from skysift.formats.axes import Axis
+from skysift.formats.events.clocks import Clock, epoch_edges
+from skysift.formats.events.energies import EnergyColumn, band_edges
+from skysift.formats.events.expressions import Expression
+from skysift.formats.events.frames import Frame
+from skysift.formats.events.good_times import GoodTimes, TimeCut, read_good_times
+from skysift.formats.events.intervals import Bins
+from skysift.formats.events.locating import locator
+from skysift.formats.events.positions import Positions, SkyColumns
+from skysift.formats.events.tables import Floats, Rows, Table
+from skysift.formats.events.voxel_lists import Numbering
+from skysift.sky.geometry import Geometry
+
+GTI = "--gti"  # the name of that cut, which no expression can have
+REASONS = ("no_position", "sky", "time", "energy")  # why an event that passes the cuts may be outside
+
+
+@dataclass(frozen=True)
+class Rules:
+    """All that decides an event's voxel, besides its file."""
+
+    version: int
+    geometry: Geometry
+    epochs: Axis | None
+    bands: Axis | None
+    where: list[Expression]
+    good_times: list[GoodTimes]
+    own_good_times: bool
+    sky_columns: SkyColumns | None
+    energy_column: EnergyColumn | None
+
+    @property
+    def cuts(self) -> list[str]:
+        """Their names, in the order in which they apply."""
+        return [cut.text for cut in self.where] + [GTI] * bool(self.good_times or self.own_good_times)
+
+
+class Placer:
+    """The rules, bound to the columns, units, frame and clock of one table."""
+
+    def __init__(self, table: Table, rules: Rules, numbering: Numbering) -> None:
+        self._numbering, self._sky_dims = numbering, list(rules.geometry.sizes)
+        self._positions = Positions(
+            table, rules.sky_columns, Frame.of_grid(rules.geometry).name == "galactic"
+        )
+        self._locate = locator(self._positions, rules.geometry)
+        self._cuts: list[tuple[str, Callable[[Rows], Any]]] = [(c.text, c.test(table)) for c in rules.where]
+        if rules.own_good_times:
+            self._cuts.append((GTI, TimeCut(table, read_good_times(table.hdus, None, table))))
+        if rules.good_times:
+            self._cuts.append((GTI, TimeCut(table, rules.good_times)))
+        self._axes: list[tuple[str, Callable[[Rows], Floats], Bins]] = []
+        self.clock = ""  # what must be the same in all files
+        if rules.epochs:
+            time = table.need("TIME", "binning in time")
+            bins = Bins.of(*epoch_edges(table, time, rules.epochs), numbering.shares("time"))
+            self._axes.append(("time", partial(Rows.floats, column=time), bins))
+            if rules.epochs.units != "MJD":
+                self.clock = Clock.of(table, time).origin()
+        if rules.bands:
+            energies, low, high = band_edges(table, rules.energy_column, rules.bands)
+            self._axes.append(("energy", energies, Bins.of(low, high, numbering.shares("energy"))))
+
+    def voxels(self, rows: Rows, tally: Counter[str]) -> list[Floats]:
+        """Numbers with NaN for events that are out; several arrays if bins overlap.
+
+        An event is tallied once, under the first cut or reason that takes it out.
+        """
+        a, b, known = self._positions.read(rows)
+        kept, left = np.ones(rows.size, bool), rows.size
+        tally["events"] += left
+        for name, passed in [
+            *((f"cut {name}", cut(rows)) for name, cut in self._cuts),
+            ("no_position", known),
+        ]:
+            kept &= passed
+            before, left = left, int(np.count_nonzero(kept))
+            tally[name] += before - left
+        voxels = np.zeros(rows.size) if left == rows.size else np.where(kept, 0.0, np.nan)
+        for dim, positions in zip(self._sky_dims, self._locate(a, b, kept), strict=True):
+            tally["sky"] += self._numbering.add(dim, positions, voxels)
+        layers = [voxels]
+        for dim, values, bins in self._axes:
+            layers, lost = bins.add(values(rows), layers)
+            tally[dim] += lost
+        return layers

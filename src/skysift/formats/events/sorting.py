@@ -1,0 +1,162 @@
+"""The pass that turns event files into lists of sorted voxel numbers.
+
+A list is named by its file's stamp and the rules, and by no other file. So files are sorted in parallel,
+and one that is added, reissued or removed leaves the lists of the others good.
+"""
+
+import contextlib
+import os
+import threading
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from skysift.blocks.grid import Block, Grid
+from skysift.blocks.passes import Maps, Pass, Summary
+from skysift.blocks.scheduling import execute
+from skysift.blocks.tasks import Sink
+from skysift.errors import InputError
+from skysift.formats.events.placing import Placer, Rules
+from skysift.formats.events.tables import BATCH, event_table
+from skysift.formats.events.voxel_lists import ListFolder
+from skysift.formats.files import FITS_START, InputFile, Scratch
+from skysift.formats.hdus import read_hdus
+from skysift.formats.naming import Src
+from skysift.kernels.voxels import pack
+from skysift.store.arrays import Array, Cache, Region
+from skysift.store.checksum import digest, is_sealed, seal_json, unseal_json
+from skysift.store.folder import Folder, LocalFolder
+
+LIST_LENGTH = 1 << 22
+SMALLEST_PART, LARGEST_PART = 48 << 20, 384 << 20  # bytes of a file that one block reads
+_HEADERS = threading.Lock()  # reading them changes the warning filters, which threads share
+
+
+class ListedFile(Array):
+    """An input as a job knows it: where it is and whether it has changed. Only a task opens it."""
+
+    def __init__(self, src: Src) -> None:
+        self.hdu, self.location = src.hdu, Folder.at(src.path)
+        self.path, self.label = self.location.path, str(src)
+        self.listed = self.identity()
+
+    def identity(self) -> str:
+        return f"{self.hdu} {Folder.at(self.path).beside('').stamp(os.path.basename(self.path))}"
+
+    def read(self, region: Region, cache: Cache) -> Any:
+        raise TypeError(f"{self.label} is a table, which has no regions")
+
+    def check_current(self) -> None:
+        if self.identity() != self.listed:
+            raise InputError(
+                f"{self.label} changed after it was listed, or a worker cannot see it. Run the command again "
+                "once it is whole, on storage that every worker shares."
+            )
+
+    def parts(self) -> int:
+        """How many blocks share it. A compressed or remote file is one, so that it is unpacked once."""
+        if (
+            not isinstance(self.location, LocalFolder)
+            or (size := os.path.getsize(self.path)) < 2 * SMALLEST_PART
+        ):
+            return 1
+        with open(self.path, "rb") as file:
+            is_plain = file.read(len(FITS_START)) == FITS_START
+        return max(min(size // SMALLEST_PART, 4), -(-size // LARGEST_PART)) if is_plain else 1
+
+
+@dataclass(frozen=True)
+class _Part:
+    file: ListedFile
+    number: int
+    of: int
+    name: str
+
+
+def sort_events(files: Sequence[ListedFile], rules: Rules, lists: ListFolder, output: str | None) -> Summary:
+    """Make the lists that are not there yet. Gives `tally`, `lists` with their blocks, and `clocks`."""
+    recipe = digest(rules, lists.numbering)
+    parts = [
+        _Part(file, number, count, digest(recipe, file.path, file.listed, number, count))
+        for file in files
+        for count in [file.parts()]
+        for number in range(count)
+    ]
+    step = _Sort(Grid(("part",), (len(parts),), (1,), (1,)), parts, rules, lists, output)
+    lists.begin()
+    try:
+        return execute(step, _Records(step), "bin: events")
+    except InputError:
+        lists.discard_if_empty()  # the lists of sound files serve the run after the bad one is mended
+        raise
+
+
+@dataclass(frozen=True, eq=False)
+class _Sort(Pass):
+    parts: list[_Part]
+    rules: Rules
+    lists: ListFolder
+    output: str | None  # beside which compressed files are unpacked
+
+    nanoseconds = 3e8
+    working_bytes = 16 * LIST_LENGTH + (32 << 20)
+
+    def run(self, block: Block, cache: Cache, out: Maps) -> Summary:
+        part, tally = self.parts[block.index[0]], Counter[str]()
+        part.file.check_current()
+        with contextlib.closing(Scratch(self.output)) as scratch:
+            file = InputFile.open(part.file.path, scratch)
+            with _HEADERS:
+                table = event_table(read_hdus(file), part.file.hdu)
+                placer = Placer(table, self.rules, self.lists.numbering)
+            batches = (
+                voxels
+                for rows in table.batches(part.number, part.of)
+                for voxels in placer.voxels(rows, tally)
+            )
+            spans = {
+                (name := f"{part.name}.{i}"): self.lists.write(name, voxels)
+                for i, voxels in enumerate(self._gathered(batches, tally))
+            }
+        part.file.check_current()
+        return {"tally": dict(tally), "lists": spans, "clocks": {placer.clock: part.file.label}}
+
+    def merge(self, total: Summary, part: Summary) -> Summary:
+        clocks = part.get("clocks", {}) | total.get("clocks", {})  # one file for each is enough
+        return super().merge(total, {**part, "clocks": {}}) | {"clocks": clocks}
+
+    def _gathered(self, batches: Iterator[Any], tally: Counter[str]) -> Iterator[Any]:
+        buffer, used = np.empty(LIST_LENGTH + BATCH, self.lists.numbering.dtype), 0
+        for voxels in batches:
+            added = pack(voxels, buffer[used:])
+            used, tally["counts"] = used + added, tally["counts"] + added
+            if used >= LIST_LENGTH:
+                yield buffer[:used]
+                used = 0
+        if used:
+            yield buffer[:used]
+
+
+class _Records(Sink):
+    """A part is done once its record is there, which is written after its lists."""
+
+    def __init__(self, step: _Sort) -> None:
+        self._parts, self._lists = step.parts, step.lists
+
+    def check(self) -> None:
+        self._lists.check()
+
+    def recall(self, block: Block, stamps: Any) -> Summary | None:
+        folder = self._lists.folder
+        summary = unseal_json(folder.read(self._parts[block.index[0]].name))
+        return (
+            summary
+            if summary and all(is_sealed(folder.read(name) or b"") for name in summary["lists"])
+            else None
+        )
+
+    def keep(self, block: Block, stamps: Any, maps: Maps, summary: Summary) -> None:
+        self._lists.folder.write(self._parts[block.index[0]].name, seal_json(summary))

@@ -1,0 +1,112 @@
+import numpy as np
+import pytest
+from astropy.io import fits
+from astropy.time import Time
+
+from skysift import InputError, OptionError
+
+CLOCKS = [
+    {"MJDREF": 55000.0, "TIMESYS": "TT"},
+    {"MJDREFI": 51910, "MJDREFF": 7.428703703703703e-4, "TIMESYS": "TT", "TIMEZERO": -7.0},
+    {"MJDREFI": 44244, "MJDREFF": 0, "TIMESYS": "TAI"},
+    {"MJDREF": 53000.0, "TIMESYS": "UTC", "TIMEZERI": 1000, "TIMEZERF": 0.5},
+    {"JDREF": 2455000.5, "TIMEUNIT": "d", "TIMEZERO": 0.25},
+]
+NOON = Time(56000.5, format="mjd", scale="tt")
+
+
+def on_clock(header, seconds):
+    """By astropy: the values of moments that are some seconds after NOON."""
+    mjd = header.get("MJDREF") or header.get("MJDREFI") or header["JDREF"] - 2400000.5
+    start = Time(mjd, header.get("MJDREFF", 0), format="mjd", scale=header.get("TIMESYS", "TT").lower())
+    zero = sum(header.get(key, 0) for key in ("TIMEZERO", "TIMEZERI", "TIMEZERF"))
+    return ((NOON - start.tt).sec + np.array(seconds)) / (86400 if "TIMEUNIT" in header else 1) - zero
+
+
+@pytest.mark.parametrize("edges", ["55999.5,56000.5,56001.5MJD", "55999.5:56001.5:1 mjd"])
+def test_files_on_different_clocks_share_epochs(edges, write, spot):
+    files = [write(clock, TIME=on_clock(clock, [-0.01, 0.01, 86399.9, 86400.1])) for clock in CLOCKS]
+    assert spot(files, time_edges=edges) == [5, 10]
+
+
+def test_dates_are_utc(write, spot):
+    events = write(CLOCKS[0], TIME=on_clock(CLOCKS[0], [-0.01, 0.01, 0.02]))
+    assert spot(events, time_edges=f"2012-01-01,{NOON.utc.isot},2013-01-01") == [1, 2]
+
+
+def test_seconds_need_one_clock_and_dates_need_a_reference(write, spot):
+    assert spot(write({"TIMEZERO": 10}, TIME=[-1, 1, 14, 15]), time_edges="0:25:10s") == [1, 1, 1]
+    with pytest.raises(InputError, match="same seconds are different times"):
+        spot([write(clock, TIME=[1.0]) for clock in CLOCKS[:2]], time_edges="0,10s")
+    with pytest.raises(InputError, match="no MJDREF"):
+        spot(write(TIME=[1.0]), time_edges="55000,56000MJD")
+
+
+@pytest.mark.parametrize(
+    "edges", ["1,2,3", "2,1s", "1s,2MJD", "0:1e9:1s", "0:1:0s", "5MJD", "2020-13-01,2021-01-01"]
+)
+def test_unclear_time_edges_are_refused(edges, write, spot):
+    with pytest.raises(OptionError, match="time_edges must be"):
+        spot(write(TIME=[1.0]), time_edges=edges)
+
+
+@pytest.mark.parametrize("clock", CLOCKS[1:])
+def test_good_times_on_another_clock(clock, write, spot, table, tmp_path):
+    start, stop = on_clock(clock, [[50, 0, 5], [60, 10, 20]])  # unsorted, and two overlap
+    table("STDGTI", clock, START=start, STOP=stop).writeto(tmp_path / "gti.fits")
+    events = write(CLOCKS[0], TIME=on_clock(CLOCKS[0], [-0.01, 0.01, 7, 19.99, 20.01, 55, 60.01]))
+    assert spot(events, gti=tmp_path / "gti.fits") == 4
+
+
+def test_own_good_times_include_both_ends_and_apply_only_on_request(write, spot, table, tmp_path):
+    events = write(
+        {"TIMEZERO": 0.3}, [table("GTI", START=[1.0, 5], STOP=[2.0, 5])], TIME=[0.9, 1, 2, 2.1, 5, np.nan]
+    )
+    for i, (start, stop) in enumerate([(0.0, 1.5), (4.0, 9.0)]):
+        table("GTI", START=[start], STOP=[stop]).writeto(tmp_path / f"gti{i}.fits")
+
+    assert (spot(events), spot(events, gti="own"), spot(events, gti=True)) == (6, 3, 3)
+    assert spot(events, gti=["own", tmp_path / "gti*.fits"]) == 2
+    assert spot(write(others=[table("GTI", START=np.empty(0), STOP=np.empty(0))], TIME=[1.0]), gti="own") == 0
+
+
+SUBSPACE = {"DSTYP1": "CCDNR", "DSVAL1": "3", "2DSVAL1": "7:7", "DSTYP2": "TIME", "DSVAL2": "TABLE"}
+
+
+@pytest.mark.parametrize(
+    ("column", "header", "tables"),
+    [
+        ("ccd_id", {}, [("GTI", {"CCD_ID": 3}), ("GTI", {"CCD_ID": 7})]),
+        ("CCDNR", {}, [("STDGTI03", {}), ("STDGTI07", {})]),
+        ("TM_NR", {}, [("GTI3", {}), ("GTI7", {}), ("FLAREGTI3", {})]),
+        (
+            "CCDNR",
+            SUBSPACE | {"DSREF2": ":GTI00004", "2DSREF2": ":GTI00104"},
+            [("GTI00004", {}), ("GTI00104", {})],
+        ),
+        (
+            "CCDNR",
+            SUBSPACE | {"DSREF2": ":GTI1", "2DSREF2": ":GTI2"},
+            [("GTI", {"EXTVER": 1}), ("GTI", {"EXTVER": 2})],
+        ),
+    ],
+)
+def test_each_chip_has_its_own_good_times(column, header, tables, write, spot, table):
+    others = [
+        table(name, cards, START=[10.0 * i], STOP=[10.0 * i + 5]) for i, (name, cards) in enumerate(tables)
+    ]
+    columns = {"TIME": [1, 11, 21, 1, 11, 1], column: [3, 3, 3, 7, 7, 5], "PI": np.arange(6)}
+    events = write(header, others, **columns)
+    for gti in ("own", events):
+        assert spot(events, gti=gti, energy_edges=np.arange(7)) == [1, 0, 0, 0, 1, 0]
+
+
+def test_good_times_that_cannot_be_used_are_refused(write, spot, table):
+    two = [table(name, START=[0.0], STOP=[stop]) for name, stop in (("GTI_A", 5.0), ("GTI_B", 9.0))]
+    with pytest.raises(InputError, match="several tables of good times"):
+        spot(events := write(others=two, TIME=[1, 7]), gti="own")
+    assert spot(events, gti=f"{events}[gti_a]") == 1
+    with pytest.raises(InputError, match="no table of good times"):
+        spot(write(others=[fits.ImageHDU()], TIME=[1]), gti="own")
+    with pytest.raises(InputError, match="row 1 runs from 5"):
+        spot(write(others=[table("GTI", START=[5.0], STOP=[1.0])], TIME=[1]), gti="own")
