@@ -1,0 +1,207 @@
+"""`skysift.fit`, and the command that chooses its components from options."""
+
+import re
+import uuid
+from collections.abc import Sequence
+from typing import Annotated, Any
+
+import xarray as xr
+
+from skysift import schema
+from skysift.analysis.fitting.excluding import Exclude, without
+from skysift.analysis.fitting.result import FitResult, profile_intervals, state_of, summarise_now
+from skysift.analysis.fitting.solving import solve
+from skysift.analysis.fitting.verdict import summary_of
+from skysift.blocks import summaries
+from skysift.blocks.jobs import Job, Summarise
+from skysift.blocks.passes import Pass
+from skysift.blocks.source import CubeArgument, Source
+from skysift.errors import OptionError
+from skysift.formats.psf import Psf
+from skysift.models import Component, Constant, Gaussian, PointSource, Sersic, Template
+from skysift.models.observation import observe
+from skysift.options import (
+    Bands,
+    Option,
+    Output,
+    Overwrite,
+    SumBands,
+    SumTime,
+    checked,
+    choice,
+    flag,
+    items,
+    whole,
+)
+from skysift.store.checksum import digest
+
+VERSION = 1
+
+
+def _likelihood(value: Any) -> str:
+    return choice("poisson", "negative-binomial")(re.sub(r"(?<=\w)[ _](?=\w)", "-", str(value)))
+
+
+def _components(value: Any) -> list[Component]:
+    components = list(value) if isinstance(value, list | tuple) else [value]
+    if not components or not all(isinstance(component, Component) for component in components):
+        raise ValueError("a list of components, such as [Template('dif'), Sersic()]")
+    names = [component.name for component in components]
+    if twice := [name for name in names if names.count(name) > 1]:
+        raise OptionError(
+            f"Two components are named '{twice[0]}'. Give each its own name, as in Sersic('bulge')."
+        )
+    return components
+
+
+Likelihood = Annotated[
+    str, Option("The negative binomial also fits a dispersion.", _likelihood, "poisson|negative-binomial")
+]
+Intervals = Annotated[bool, Option("Add 1σ profile-likelihood intervals, at many more passes.", flag)]
+Iterations = Annotated[int, Option("Give up after this many passes of the optimiser.", whole(1), "N")]
+
+
+@checked
+def fit(
+    cube: CubeArgument,
+    components: Annotated[
+        Component | Sequence[Component] | None, Option("What adds up to the model.", _components)
+    ] = None,
+    *,
+    likelihood: Likelihood = "poisson",
+    psf: Psf = None,
+    exclude: Exclude = None,
+    bands: Bands = None,
+    sum_bands: SumBands = False,
+    sum_time: SumTime = False,
+    intervals: Intervals = False,
+    max_iterations: Iterations = 300,
+    output: Output = None,
+    overwrite: Overwrite = False,
+) -> FitResult:
+    """Fit a sum of components from `skysift.models` to the counts, by maximum likelihood.
+
+    By default there is a `Template` for each model_<name>, or else one for `model`. `exclude` keeps
+    pixels out of the fit but not out of its model: a map, an array, a cut such as "|b|<2", or a list.
+    `output` stores the counts with the fitted model, ready for `scan`.
+
+    Returns
+    -------
+    FitResult
+        Values, errors and the fitted model. Check `converged` and `warnings`.
+    """
+    source = cube if isinstance(cube, Source) else Source.of(cube)
+    chosen = _components(components or _templates(source))
+    whole_sky, coords = observe(source, chosen, psf, bands=bands, sum_bands=sum_bands, sum_time=sum_time)
+    for dim in schema.LEADING:
+        schema.check_disjoint(source.label, coords, dim)
+    fitted = without(whole_sky, exclude or (), source)
+
+    def summarised(summarise: Summarise) -> tuple[dict[str, Any], float]:
+        solution = solve(fitted, summarise, likelihood != "poisson", max_iterations)
+        summary = summary_of(solution)
+        if intervals and summary["converged"]:
+            ends = profile_intervals(solution.problem, summary, summary["free"], 1.0)
+            summary["intervals"] = {name: list(pair) for name, pair in ends.items()}
+        return summary, solution.totals["data"]["counts"]
+
+    if output is None:
+        return FitResult(summarised(summarise_now)[0], source, coords, whole_sky, fitted)
+
+    def plan(summarise: Summarise) -> list[Pass]:
+        from skysift.analysis.fitting.output import cube_passes
+
+        summary, counts = summarised(summarise)
+        return cube_passes(
+            whole_sky, source, state_of(summary), summary, "int32" if counts < 2**31 else "int64"
+        )
+
+    options = {
+        "components": list(map(_recorded, chosen)),
+        "likelihood": likelihood,
+        "psf": None if psf is None else digest(whole_sky.frame.psf),
+        "exclude": [text if isinstance(text, str) else "an array" for text in exclude or ()],
+        "bands": fitted.cube.bands and list(fitted.cube.bands),
+        "sum_bands": sum_bands,
+        "sum_time": sum_time,
+        "intervals": intervals,
+        "max_iterations": max_iterations,
+    }
+    stored: xr.Dataset = Job("fit", VERSION, options, coords, fitted.arrays, source.origins).run(
+        plan, output, overwrite
+    )
+    return FitResult(summaries.summary_of(stored), source, coords, whole_sky, fitted)
+
+
+@checked
+def fit_command(
+    cube: CubeArgument,
+    *,
+    template: Annotated[
+        Sequence[str] | None,
+        Option(
+            "Scale the cube's model_NAME; `model` scales the whole model.",
+            lambda value: [name for part in items(value) for name in items(str(part))],
+            "NAME",
+            repeated=True,
+        ),
+    ] = None,
+    per_band: Annotated[bool, Option("Give templates and the constant a norm for each band.", flag)] = False,
+    constant: Annotated[bool, Option("Add a flat background.", flag)] = False,
+    sersic: Annotated[bool, Option("Add a Sérsic profile.", flag)] = False,
+    gaussian: Annotated[bool, Option("Add an elliptical Gaussian.", flag)] = False,
+    point_source: Annotated[bool, Option("Add a point source, which needs --psf.", flag)] = False,
+    psf: Psf = None,
+    likelihood: Likelihood = "poisson",
+    exclude: Exclude = None,
+    bands: Bands = None,
+    sum_bands: SumBands = False,
+    sum_time: SumTime = False,
+    intervals: Intervals = False,
+    max_iterations: Iterations = 300,
+    output: Output = None,
+    overwrite: Overwrite = False,
+) -> dict[str, Any]:
+    """Fit the model to the counts, by maximum likelihood.
+
+    The model is the sum of the components that are named. If none is, every template of the cube is
+    fitted. -o stores the counts with the fitted model, ready for `scan`.
+
+    Returns
+    -------
+    dict
+        The fit's summary.
+    """
+    source = Source.of(cube)
+    components: list[Component] = [Template(name, per_band=per_band) for name in template or ()]
+    components += [Constant(per_band=per_band)] * constant
+    components += [Sersic()] * sersic + [Gaussian()] * gaussian + [PointSource()] * point_source
+    return fit(
+        source,  # type: ignore[arg-type]
+        components or _templates(source, per_band),
+        likelihood=likelihood,
+        psf=psf,
+        exclude=exclude,
+        bands=bands,
+        sum_bands=sum_bands,
+        sum_time=sum_time,
+        intervals=intervals,
+        max_iterations=max_iterations,
+        output=output,
+        overwrite=overwrite,
+    ).summary()
+
+
+def _templates(source: Source, per_band: bool = False) -> list[Component]:
+    names = sorted(name for name in source.arrays if name.startswith(schema.COMPONENT))
+    if not names and "counts" in source.arrays and "model" not in source.arrays:
+        raise OptionError(
+            f"{source.label} has no model to scale. Name what to fit, such as --sersic or Sersic()."
+        )
+    return [Template(name, per_band=per_band) for name in names or ["model"]]
+
+
+def _recorded(component: Component) -> str:
+    """A user's class may have been edited since the last run, so its result is never reused."""
+    own = type(component).__module__.startswith("skysift.")
+    return repr(component) if own else f"{component!r} {uuid.uuid4().hex}"

@@ -1,0 +1,182 @@
+"""The trips that a fit makes over the data. What each block returns adds up."""
+
+import math
+from collections import defaultdict
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from skysift import schema
+from skysift.blocks.grid import Block
+from skysift.blocks.passes import Maps, Summary
+from skysift.kernels.likelihood import TALLIES, score
+from skysift.kernels.pixels import BadPixel, Floats, Pixels
+from skysift.models.linear import Template
+from skysift.models.observation import Piece
+from skysift.models.rendering import ModelPass
+from skysift.models.terms import terms
+from skysift.store.arrays import Cache
+
+Key = tuple[str, str]  # a component's name, and that of its parameter
+PLACES = 20  # unmodelled pixels that are named
+
+
+@dataclass(frozen=True, eq=False)
+class _Checking(ModelPass):
+    """Evaluates only the components that have values."""
+
+    def usable(self, piece: Piece) -> tuple[Floats, NDArray[np.bool_]]:
+        """Checked counts, 0 where they or any template are masked, and true for the other pixels."""
+        cube, shape = self.observation.cube, piece.at.shape
+        names = [c.reads[0] for c in self.observation.components if isinstance(c, Template)]
+        use = np.ones(shape, bool) if piece.use is None else piece.use.copy()
+        for name in names:
+            use &= piece.at[name] == piece.at[name]
+        with cube.refusing(piece.at.region):
+            counts, _, use = Pixels(piece.counts, np.zeros(shape, np.uint8), use).cleaned()
+        for name in names:
+            try:
+                Pixels(counts, np.broadcast_to(piece.at[name], shape), use).totals()
+            except BadPixel as bad:
+                raise schema.bad_value(cube.label, name, place_of(piece, bad.index), bad.value) from None
+        return counts, use
+
+    @property
+    def components(self) -> list[Any]:
+        return [component for component in self.observation.components if component.name in self.values]
+
+
+@dataclass(frozen=True, eq=False)
+class Totals(_Checking):
+    """Sums over the fitted pixels: of each component, of its derivatives, and of the counts beside each."""
+
+    def run(self, block: Block, cache: Cache, out: Maps) -> Summary:
+        free = {name: list(values) for name, values in self.values.items()}
+        sums: dict[str, defaultdict[str, float]] = {
+            key: defaultdict(float) for key in ("data", "model", "counts")
+        }
+        for piece in self.observation.pieces(block, cache):
+            counts, use = self.usable(piece)
+            total, used = float(counts.sum()), int(np.count_nonzero(use))
+            sums["data"]["counts"] += total
+            sums["data"]["used"] += used
+            where = True if used == use.size else use
+            for term in terms(self.components, piece.at, self.values, free):
+                name = term.component.name
+                for label, layer in [
+                    (name, term.value),
+                    *((f"{name}.{k}", v) for k, v in term.slopes.items()),
+                ]:
+                    sums["model"][label] += float(np.broadcast_to(layer, use.shape).sum(where=where))
+                    sums["counts"][label] += total
+        return {key: dict(values) for key, values in sums.items()}
+
+
+@dataclass(frozen=True, eq=False)
+class Picture(_Checking):
+    """Binned images of counts, exposure and model within a window, summed over bands and epochs."""
+
+    window: tuple[range, range]  # rows and columns; their step is the bin
+
+    def run(self, block: Block, cache: Cache, out: Maps) -> Summary:
+        dims = list(self.observation.frame.pixels)
+        bins = [self._bins(block.region[dim], span) for dim, span in zip(dims, self.window, strict=True)]
+        if not all(map(len, bins)):
+            return {}
+        images = np.zeros((3, *map(len, bins)))
+        for piece in self.observation.pieces(block, cache):
+            counts, use = self.usable(piece)
+            model = sum(term.value for term in terms(self.components, piece.at, self.values, {}))
+            layers = [
+                counts,
+                *(np.where(use, v, 0.0) for v in (piece.at.variables.get("exposure", 1.0), model)),
+            ]
+            sums = np.array([layer.reshape(-1, *use.shape[-2:]).sum(axis=0) for layer in layers])
+            target = [slice(None)]
+            for axis, (dim, span, own) in enumerate(zip(dims, self.window, bins, strict=True), 1):
+                part = piece.at.region[dim]
+                covered = self._bins(part, span)
+                inside = np.arange(max(part.start, span.start), min(part.stop, span.stop))
+                sums = sums.take(inside - part.start, axis)
+                if span.step > 1 and covered:
+                    sums = np.add.reduceat(
+                        sums, np.searchsorted(inside, span[covered.start : covered.stop]), axis
+                    )
+                target.append(
+                    slice(covered.start - own.start, covered.stop - own.start) if covered else slice(0)
+                )
+            images[tuple(target)] += sums
+        return {" ".join(f"{own.start} {own.stop}" for own in bins): images.ravel().tolist()}
+
+    def images(self, total: Summary) -> Floats:
+        images = np.zeros((3, *map(len, self.window)))
+        for key, values in total.items():
+            top, bottom, left, right = map(int, key.split())
+            images[:, top:bottom, left:right] += np.reshape(values, (3, bottom - top, right - left))
+        return images
+
+    @staticmethod
+    def _bins(part: slice, span: range) -> range:
+        low, high = max(part.start, span.start), min(part.stop, span.stop)
+        return (
+            range((low - span.start) // span.step, (high - 1 - span.start) // span.step + 1)
+            if low < high
+            else range(0)
+        )
+
+
+@dataclass(frozen=True, eq=False)
+class Scoring(ModelPass):
+    """The likelihood, its gradient and its Fisher matrix in the `free` parameters."""
+
+    free: tuple[Key, ...]
+    dispersion: float | None
+    linear: bool
+
+    def run(self, block: Block, cache: Cache, out: Maps) -> Summary:
+        count, position = len(self.free), {key: i for i, key in enumerate(self.free)}
+        free = {name: [key for own, key in self.free if own == name] for name in self.values}
+        tallies, gradient, matrices = np.zeros(len(TALLIES)), np.zeros(count), np.zeros((2, count, count))
+        places: list[list[int]] = []
+        for piece in self.observation.pieces(block, cache):
+            shape, slopes = piece.at.shape, {}
+            with np.errstate(all="ignore"):  # a trial step may overflow, and is then turned down
+                for term in terms(self.observation.components, piece.at, self.values, free, piece.counts):
+                    slopes |= {
+                        position[term.component.name, key]: slope for key, slope in term.slopes.items()
+                    }
+            own, model = sorted(slopes), np.broadcast_to(term.total, shape)
+            rows = np.empty((len(own), *shape))
+            for row, i in zip(rows, own, strict=True):
+                row[...] = slopes[i]
+            pixels = Pixels(piece.counts, model, piece.use)
+            try:
+                sums = score(pixels, rows.reshape(len(own), math.prod(shape)), self.dispersion, self.linear)
+            except BadPixel:  # the data were checked before, so the model is negative or infinite
+                tallies[0] = np.inf
+                break
+            tallies += sums.tallies
+            gradient[own] += sums.gradient
+            matrices[(slice(None), *np.ix_(own, own))] += (sums.fisher, sums.curvature)
+            if sums.tallies[TALLIES.index("unmodelled")]:
+                counts, mean, _ = pixels.cleaned()
+                found = np.argwhere((counts > 0) & (mean == 0))[:PLACES]
+                places = sorted(places + [list(place_of(piece, index).values()) for index in found])[:PLACES]
+        return {
+            "tallies": tallies.tolist(),
+            "gradient": gradient.tolist(),
+            "matrices": matrices.ravel().tolist(),
+            "places": places,
+        }
+
+    def merge(self, total: Summary, part: Summary) -> Summary:
+        places = sorted(total.pop("places", []) + part["places"])[:PLACES]
+        return super().merge(total, {key: part[key] for key in part if key != "places"}) | {"places": places}
+
+
+def place_of(piece: Piece, index: Any) -> dict[str, int]:
+    """A pixel's position in the input."""
+    place = {dim: part.start + int(i) for (dim, part), i in zip(piece.at.region.items(), index, strict=True)}
+    return {dim: piece.at.frame.bands[i] if dim == "energy" else i for dim, i in place.items()}

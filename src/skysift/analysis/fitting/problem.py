@@ -1,0 +1,133 @@
+"""The likelihood as an optimiser sees it: a function of a vector, with bounds and a way to step."""
+
+import dataclasses
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+
+from skysift.analysis.fitting.passes import Key, Scoring
+from skysift.blocks.grid import Grid
+from skysift.blocks.jobs import Summarise
+from skysift.kernels.likelihood import TALLIES
+from skysift.kernels.pixels import Floats
+from skysift.models.component import Parameter, Values
+from skysift.models.linear import Linear
+from skysift.models.observation import Observation
+
+DISPERSION: Key = ("", "dispersion")
+State = Mapping[str, Values]  # every value by component, and any dispersion under ""
+_STRIDE = 1.0  # e-folds that a relative parameter may move in one step
+_UNMODELLED_COST = 700.0  # for each count: about -ln of the least positive number
+
+
+def label(key: Key) -> str:
+    return ".".join(filter(None, key))
+
+
+@dataclass(frozen=True)
+class Point:
+    """What one pass found. Its `nll` is infinite if the model is impossible there."""
+
+    state: State
+    nll: float
+    gradient: Floats
+    fisher: Floats
+    curvature: Floats | None  # the exact second derivatives, where they come cheaply
+    tallies: dict[str, float]
+    places: list[list[int]]
+
+    def above(self, other: "Point") -> float:
+        """How much worse it is. A model gains nothing by leaving counts unexplained."""
+        lost = self.tallies["unmodelled_counts"] - other.tallies["unmodelled_counts"]
+        return self.nll - other.nll + _UNMODELLED_COST * lost
+
+
+@dataclass(frozen=True)
+class Problem:
+    observation: Observation
+    grid: Grid
+    summarise: Summarise
+    used: int  # pixels
+    free: tuple[Key, ...]  # any dispersion comes last
+
+    def holding(self, key: Key) -> "Problem":
+        return dataclasses.replace(self, free=tuple(other for other in self.free if other != key))
+
+    @cached_property
+    def linear(self) -> bool:
+        """Whether the model is linear in the free parameters."""
+        moving = {name for name, _ in self.free}
+        return all(isinstance(c, Linear) for c in self.observation.components if c.name in moving)
+
+    @cached_property
+    def ranges(self) -> list[Parameter]:
+        ranges = {
+            c.name: c.ranges([key for name, key in self.free if name == c.name])
+            for c in self.observation.components
+        }
+        return [ranges[name][key] if name else Parameter(low=0.0) for name, key in self.free]
+
+    def setting(self, key: Key) -> Parameter:
+        """A parameter's bounds as users know them."""
+        owners = (c for c in self.observation.components if c.name == key[0])
+        return Parameter(low=0.0) if key == DISPERSION else next(owners).settings[key[1]]
+
+    def vector(self, state: State) -> Floats:
+        return np.array([state[name][key] for name, key in self.free])
+
+    def limits(self, state: State, stride: float = _STRIDE) -> Floats:
+        """The least and the greatest step of each parameter."""
+        limits = np.empty((2, len(self.free)))
+        for i, (value, bounds) in enumerate(zip(self.vector(state).tolist(), self.ranges, strict=True)):
+            if bounds.relative:
+                down = math.log(bounds.low / value) if bounds.low else -math.inf
+                limits[:, i] = value * max(down, -stride), value * min(math.log(bounds.high / value), stride)
+            else:
+                limits[:, i] = bounds.low - value, bounds.high - value
+        return limits
+
+    def moved(self, state: State, step: Floats) -> State:
+        moved = {name: dict(values) for name, values in state.items()}
+        for component in self.observation.components:
+            own = {
+                key: change
+                for (name, key), change in zip(self.free, step.tolist(), strict=True)
+                if name == component.name
+            }
+            moved[component.name] = (
+                component.moved(state[component.name], own) if own else moved[component.name]
+            )
+        if DISPERSION in self.free:
+            moved[""]["dispersion"] += float(step[-1])
+        for (name, key), bounds in zip(self.free, self.ranges, strict=True):
+            value = bounds.clip(moved[name][key])
+            near = (end for end in (bounds.low, bounds.high) if math.isclose(value, end, rel_tol=1e-12))
+            moved[name][key] = max(next(near, value), 1e-200 if bounds.relative else -math.inf)
+        return moved
+
+    def evaluate(self, state: State) -> Point:
+        keys = tuple(key for key in self.free if key != DISPERSION)
+        dispersion = state[""]["dispersion"] if "" in state else None
+        exact = self.linear and dispersion is None
+        total = self.summarise(Scoring(self.grid, self.observation, state, keys, dispersion, exact))
+        tallies, gradient = dict(zip(TALLIES, total["tallies"], strict=True)), np.array(total["gradient"])
+        lower = np.reshape(total["matrices"], (2, len(keys), len(keys)))
+        fisher, curvature = lower + np.tril(lower, -1).transpose(0, 2, 1)
+        if dispersion is not None and DISPERSION in self.free:
+            # On average d is independent of the rest. Far from its best value, its curvature can be negative.
+            least = tallies["dispersion_information"] / (4 + 4 * dispersion)
+            gradient, fisher = np.append(gradient, tallies["dispersion_slope"]), np.pad(fisher, (0, 1))
+            fisher[-1, -1] = max(tallies["dispersion_curvature"], least)
+        # A NaN in the model would mask its pixel, and a norm of 0 would disown its counts.
+        possible = tallies["used"] + tallies["unmodelled"] == self.used and not tallies["starved"]
+        finite = np.isfinite(gradient).all() and np.isfinite(fisher).all() and math.isfinite(tallies["nll"])
+        nll = tallies["nll"] if possible and finite else math.inf
+        trusted = exact and np.isfinite(curvature).all()
+        return Point(state, nll, gradient, fisher, curvature if trusted else None, tallies, total["places"])
+
+
+def with_value(state: State, key: Key, value: float) -> State:
+    return {**state, key[0]: {**state.get(key[0], {}), key[1]: value}}

@@ -1,0 +1,208 @@
+"""Starting values from the data, for the parameters that the user gave none."""
+
+import dataclasses
+import math
+
+import numpy as np
+
+from skysift.analysis.fitting import blobs
+from skysift.analysis.fitting.passes import Picture, Totals
+from skysift.analysis.fitting.problem import State
+from skysift.blocks.grid import Grid
+from skysift.blocks.jobs import Summarise
+from skysift.blocks.passes import Summary
+from skysift.errors import InputError, OptionError
+from skysift.kernels.pixels import Floats
+from skysift.models.linear import Linear
+from skysift.models.located import Blob, Located
+from skysift.models.observation import Observation
+
+_SIDE = 128  # bins of the picture in which a single source is sought; several get twice as many
+_DETECTED = 4.0  # σ
+
+
+def survey(observation: Observation, grid: Grid, summarise: Summarise) -> Summary:
+    """Check the data, and total each linear component at a norm of 1."""
+    linear = {c.name: dict.fromkeys(c.settings, 1.0) for c in observation.components if isinstance(c, Linear)}
+    totals = summarise(Totals(grid, observation, linear))
+    if not totals["data"]["used"]:
+        raise InputError(
+            f"{observation.cube.label}: every pixel is masked or excluded, so there is nothing to fit. "
+            "Check the sense of the mask and of `exclude`."
+        )
+    if not all(map(math.isfinite, totals["model"].values())):
+        raise InputError(
+            f"{observation.cube.label}: the exposure is infinite somewhere. Mend it, or mask there."
+        )
+    return totals
+
+
+def starting_values(observation: Observation, grid: Grid, summarise: Summarise, totals: Summary) -> State:
+    state, sought = _norms(observation, totals), []
+    for component in observation.components:
+        missing = [key for key in component.settings if key not in component.given]
+        if isinstance(component, Located) and missing:
+            sought.append(component)
+        elif not isinstance(component, Linear):
+            if missing:
+                raise OptionError(
+                    f"{component.name}.{missing[0]} has no starting value. Add {missing[0]}=VALUE."
+                )
+            state[component.name] = component.given
+    return _Finder(observation, grid, summarise, state).locate(sought) if sought else state
+
+
+def _norms(observation: Observation, totals: Summary) -> dict[str, dict[str, float]]:
+    """Norms that give the right total: in the proportions that they have if that is near, else equal shares."""
+    linear = [component for component in observation.components if isinstance(component, Linear)]
+    ratio = totals["data"]["counts"] / (sum(totals["model"][component.name] for component in linear) or 1.0)
+    state: dict[str, dict[str, float]] = {}
+    for component in linear:
+        state[component.name] = {}
+        for key, setting in component.settings.items():
+            unit, counts = (totals[kind][f"{component.name}.{key}"] for kind in ("model", "counts"))
+            norm = ratio if 0.5 < ratio < 2 else max(counts, 1.0) / len(linear) / unit if unit else 1.0
+            state[component.name][key] = component.given.get(key, setting.clip(norm))
+    return state
+
+
+@dataclasses.dataclass
+class _Finder:
+    observation: Observation
+    grid: Grid
+    summarise: Summarise
+    state: dict[str, dict[str, float]]  # of the components that have their values: the background
+
+    def locate(self, sought: list[Located]) -> State:
+        """Give each a source: first those whose place is known, then from the brightest down."""
+        whole = [(0, len(centres)) for centres in self.observation.frame.pixels.values()]
+        window = self._window(whole, _SIDE * min(len(sought), 2))
+        counts, exposure, model = self._picture(window)
+        scale = self._rescale(counts, model)
+        scene, alone = (
+            blobs.Scene(counts, exposure, counts - scale * model),
+            not self.state and len(sought) == 1,
+        )
+        found: dict[str, Blob] = {}
+        for component in sorted(sought, key=lambda c: -len(c.given.keys() & {"x", "y"})):
+            peak = blobs.brightest(scene, self._given_place(component, window))
+            blob = blobs.measure(scene, peak, alone)
+            if found and peak.significance < _DETECTED and (host := self._host(component, found)):
+                # Nothing else stands out, so it shares a source, as a disc does with its bulge.
+                shared = found[host]
+                found[host] = dataclasses.replace(shared, radius=shared.radius / 2, flux=shared.flux / 2)
+                found[component.name] = dataclasses.replace(
+                    shared, radius=shared.radius * 1.5, flux=shared.flux / 2
+                )
+                continue
+            scene = blobs.blanked(scene, blob) if len(sought) > 1 else scene
+            found[component.name] = self._closer(component, blob, window, alone)
+        guesses = {
+            component.name: component.guess(self._intrinsic(component, found[component.name]))
+            for component in sought
+        }
+        return self.state | guesses
+
+    def _closer(self, component: Located, blob: Blob, window: tuple[range, range], alone: bool) -> Blob:
+        """Measure a source again in finer bins until it spans some, and give it in the cube's coordinates."""
+        while (step := window[0].step) > 1 and blob.radius * blob.q < 2:
+            reach = min(max(8, 6 * blob.radius), _SIDE / 4) * step
+            centres = [
+                span.start + (at + 0.5) * step for span, at in zip(window, (blob.y, blob.x), strict=True)
+            ]
+            sizes = map(len, self.observation.frame.pixels.values())
+            spans = [
+                (max(int(c - reach), 0), min(int(c + reach), size))
+                for c, size in zip(centres, sizes, strict=True)
+            ]
+            if any(low >= high for low, high in spans):
+                break
+            window = self._window(spans, _SIDE)
+            counts, exposure, model = self._picture(window)
+            scene = blobs.Scene(counts, exposure, counts - model)
+            blob = blobs.measure(scene, blobs.brightest(scene, self._given_place(component, window)), alone)
+        (y0, dy), (x0, dx) = self._axes(window)
+        pa = blob.pa if dx * dy > 0 else (math.pi - blob.pa) % math.pi
+        area = abs(dx * dy)  # the picture's exposure is a sum over the pixels of a bin
+        radius, x, y = blob.radius * math.sqrt(area), x0 + blob.x * dx, y0 + blob.y * dy
+        return Blob(
+            x,
+            y,
+            blob.q,
+            pa,
+            radius,
+            blob.concentration,
+            blob.flux * area * self._exposure_ratio(component, window),
+        )
+
+    def _exposure_ratio(self, component: Located, window: tuple[range, range]) -> float:
+        """A source that the exposure does not scale has its flux in counts."""
+        if component.exposure or "exposure" not in self.observation.variables:
+            return 1.0
+        planes = math.prod(list(self.observation.frame.sizes.values())[:-2])
+        return float(self._picture(window)[1].max()) / (planes * window[0].step ** 2)
+
+    def _intrinsic(self, component: Located, blob: Blob) -> Blob:
+        """Less the width of the PSF."""
+        if (psf := self.observation.frame.psf) is None or not component.convolved:
+            return blob
+        image = psf.mean(axis=0)
+        centre = blobs.Peak(image.shape[1] // 2, image.shape[0] // 2, 1, math.inf)
+        width = blobs.measure(blobs.Scene(image, np.ones(image.shape), image), centre, True).radius
+        return dataclasses.replace(blob, radius=math.sqrt(max(blob.radius**2 - width**2, blob.radius**2 / 9)))
+
+    def _host(self, component: Located, found: dict[str, Blob]) -> str | None:
+        """The brightest source found so far that is where this one may be."""
+        near = (
+            name
+            for name, blob in found.items()
+            if all(
+                abs(component.given.get(key, at) - at) <= blob.radius
+                for key, at in (("x", blob.x), ("y", blob.y))
+            )
+        )
+        return max(near, key=lambda name: found[name].flux, default=None)
+
+    def _rescale(self, counts: Floats, model: Floats) -> float:
+        """The norms were set to explain all counts, and must leave room for the sources."""
+        free = [
+            (component, key)
+            for component in self.observation.components
+            for key in component.settings
+            if isinstance(component, Linear) and key not in component.given
+        ]
+        scale = blobs.background_scale(counts, model) if free and counts.any() else 1.0
+        for component, key in free:
+            self.state[component.name][key] = component.settings[key].clip(
+                scale * self.state[component.name][key]
+            )
+        return scale
+
+    def _picture(self, window: tuple[range, range]) -> Floats:
+        step = Picture(self.grid, self.observation, self.state, window)
+        return step.images(self.summarise(step))
+
+    def _axes(self, window: tuple[range, range]) -> list[tuple[float, float]]:
+        """The coordinate of the first bin's centre, and the step between bins, along y and x."""
+        axes = []
+        for span, centres in zip(window, self.observation.frame.pixels.values(), strict=True):
+            pitch = float(centres[-1] - centres[0]) / (len(centres) - 1) if len(centres) > 1 else 1.0
+            axes.append((float(centres[span.start]) + pitch * (span.step - 1) / 2, pitch * span.step))
+        return axes
+
+    def _given_place(
+        self, component: Located, window: tuple[range, range]
+    ) -> tuple[float | None, float | None]:
+        """In bins. Bounds on both sides count as a place too."""
+        places: list[float | None] = []
+        for key, (first, step) in zip("yx", self._axes(window), strict=True):
+            setting = component.settings[key]
+            at = component.given.get(key, (setting.low + setting.high) / 2)
+            wide = key not in component.given and not setting.high - setting.low < abs(step) * _SIDE / 4
+            places.append(None if wide else (at - first) / step)
+        return places[1], places[0]
+
+    @staticmethod
+    def _window(spans: list[tuple[int, int]], side: int) -> tuple[range, range]:
+        step = -(-max(high - low for low, high in spans) // side)
+        return range(*spans[0], step), range(*spans[1], step)

@@ -1,0 +1,173 @@
+"""What a solution says, and how far it can be trusted, as JSON data."""
+
+import math
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from skysift.analysis.fitting.optimiser import FLAT, newton
+from skysift.analysis.fitting.passes import Totals
+from skysift.analysis.fitting.problem import DISPERSION, label
+from skysift.analysis.fitting.solving import Solution
+from skysift.kernels.pixels import Floats
+from skysift.models.linear import Linear
+
+_DEGENERATE = 1e8  # the factor by which the other parameters may inflate a variance
+_SCATTER_SIGMAS = 5.0
+
+
+def summary_of(solution: Solution) -> dict[str, Any]:
+    problem, point, tallies = solution.problem, solution.point, solution.point.tallies
+    names = [label(key) for key in problem.free]
+    keys = [(c.name, key) for c in problem.observation.components for key in c.settings]
+    keys += [DISPERSION] * (DISPERSION in problem.free)
+    inverse, unseen = _inverse(point.fisher)
+    degenerate = np.abs(unseen).max(axis=0, initial=0) > 0
+    degenerate |= inverse.diagonal() * point.fisher.diagonal() > _DEGENERATE
+    at_bound = _at_bound(solution)
+    covariance = np.where(degenerate | degenerate[:, None], np.nan, inverse)
+    covariance[degenerate, degenerate] = np.inf
+    errors = dict(zip(names, np.sqrt(covariance.diagonal()).tolist(), strict=True))
+    # A ridge between norms is still the lowest ground. Elsewhere, flatness proves nothing.
+    linear = {c.name for c in problem.observation.components if isinstance(c, Linear)}
+    adrift = any(name not in linear for (name, _), flat in zip(problem.free, degenerate, strict=True) if flat)
+    fluxes, flux_errors, total, total_error = _fluxes(solution, inverse, unseen)
+    dof = int(tallies["used"]) - len(names)
+    dims = list(problem.observation.frame.sizes)
+    summary = {
+        "likelihood": "negative-binomial" if DISPERSION in problem.free else "poisson",
+        "converged": bool(solution.settled and not adrift and not _running_away(solution)),
+        "values": {label(key): point.state[key[0]][key[1]] for key in keys},
+        "errors": {label(key): errors.get(label(key), 0.0) for key in keys},
+        "free": names,
+        "covariance": covariance.tolist(),
+        "nll": point.nll,
+        "dof": dof,
+        "reduced_nll": 2 * point.nll / dof if dof > 0 else math.nan,
+        "pearson_chi2": tallies["pearson"],
+        "pixels": int(tallies["used"]),
+        "fluxes": fluxes,
+        "flux_errors": flux_errors,
+        "total_flux": total,
+        "total_flux_error": total_error,
+        "degenerate": [name for name, flat in zip(names, degenerate, strict=True) if flat],
+        "at_bound": [name for name, held in zip(names, at_bound, strict=True) if held],
+        "unmodelled": int(tallies["unmodelled"]),
+        "unmodelled_pixels": [dict(zip(dims, place, strict=True)) for place in point.places],
+        "overdispersed": DISPERSION not in problem.free and _is_overdispersed(tallies),
+        "history": solution.search.history,
+    }
+    return {**summary, "warnings": _warnings(solution, summary)}
+
+
+def _inverse(fisher: Floats) -> tuple[Floats, Floats]:
+    """The inverse within the directions that the data see, and a row for each that they do not."""
+    scale = np.sqrt(np.where(fisher.diagonal() > 1e-280, fisher.diagonal(), 1.0))
+    sizes, axes = np.linalg.eigh(fisher / scale / scale[:, None])
+    seen = sizes > FLAT
+    unseen = np.where(np.abs(axes[:, ~seen]) > 1e-4, axes[:, ~seen], 0.0).T / scale
+    directions = axes[:, seen] / scale[:, None]
+    with np.errstate(over="ignore"):
+        return directions / sizes[seen] @ directions.T, unseen
+
+
+def _at_bound(solution: Solution) -> NDArray[np.bool_]:
+    """At a bound, or so near that the last step would end there. An amplitude nears 0 for ever."""
+    problem, point = solution.problem, solution.point
+    step, limits = newton(problem, point)[0], problem.limits(point.state)
+    ends = problem.limits(point.state, stride=math.inf)
+    vanishing = np.array([bounds.relative and not bounds.low for bounds in problem.ranges], bool) & (
+        step <= limits[0]
+    )
+    return (ends == 0).any(axis=0) | (solution.settled & ((step == ends).any(axis=0) | vanishing))
+
+
+def _running_away(solution: Solution) -> bool:
+    """Whether a parameter still wants to change manyfold, over ground too level to show a gain."""
+    problem, point = solution.problem, solution.point
+    step, limits = newton(problem, point)[0], problem.limits(point.state)
+    return bool(((step == limits) & (limits != problem.limits(point.state, stride=math.inf))).any())
+
+
+def _fluxes(solution: Solution, inverse: Floats, unseen: Floats) -> tuple[Any, Any, float, float]:
+    """Each component's flux and error, and those of the sources together, or of all if there is none."""
+    problem, state = solution.problem, solution.point.state
+    components = problem.observation.components
+    whole = {c.name: found for c in components if (found := c.flux(state[c.name])) is not None}
+    others = {c.name: state[c.name] for c in components if c.name not in whole and not isinstance(c, Linear)}
+    sums = dict(solution.totals["model"])
+    if others:
+        sums |= problem.summarise(Totals(problem.grid, problem.observation, others))["model"]
+    fluxes, gradients = {}, {}
+    for name in (component.name for component in components):
+        if name in whole:
+            fluxes[name], slopes = whole[name]
+        else:
+            slopes = {key: sums[f"{name}.{key}"] for key in state[name]}
+            fluxes[name] = (
+                sums[name] if name in others else sum(state[name][key] * slopes[key] for key in slopes)
+            )
+        gradients[name] = np.array([slopes.get(key, 0.0) * (own == name) for own, key in problem.free])
+
+    def error(gradient: Floats) -> float:
+        if (np.abs(unseen @ gradient) > 1e-3 * (np.abs(unseen) @ np.abs(gradient))).any():
+            return math.inf
+        with np.errstate(over="ignore", invalid="ignore"):
+            return math.sqrt(max(gradient @ inverse @ gradient, 0.0))
+
+    summed = whole or fluxes
+    errors = {name: error(gradient) for name, gradient in gradients.items()}
+    return (
+        fluxes,
+        errors,
+        sum(fluxes[n] for n in summed),
+        error(np.sum([gradients[n] for n in summed], axis=0)),
+    )
+
+
+def _is_overdispersed(tallies: dict[str, float]) -> bool:
+    """Pearson's χ² is useless at low counts, where one stray photon can double it. This statistic is not."""
+    return tallies["scatter"] > _SCATTER_SIGMAS * math.sqrt(tallies["scatter_variance"]) + 10
+
+
+def _warnings(solution: Solution, summary: dict[str, Any]) -> list[str]:
+    found, tallies = [], solution.point.tallies
+    if not summary["converged"]:
+        why = (
+            "it used all its passes (raise max_iterations)"
+            if solution.search.spent
+            else "no step improved it"
+        )
+        why = "the data do not pin the model down" if solution.settled else why
+        found.append(
+            f"The fit did not converge: {why}. Its values and errors are not to be trusted. "
+            "Give starting values, fix or bound some parameters, or add a background component."
+        )
+    if summary["degenerate"]:
+        found.append(
+            f"The data cannot tell apart, or do not see: {', '.join(summary['degenerate'])}. Fix or drop "
+            "some."
+        )
+    if summary["at_bound"]:
+        found.append(
+            f"At a bound: {', '.join(summary['at_bound'])}. Symmetric errors do not hold there; ask for "
+            "intervals."
+        )
+    if summary["unmodelled"]:
+        places = "; ".join(
+            ", ".join(f"{dim}={i}" for dim, i in place.items()) for place in summary["unmodelled_pixels"][:5]
+        )
+        found.append(
+            f"{summary['unmodelled']:,} pixel(s) hold counts where every component is 0 "
+            f"({places}{'; …' * (summary['unmodelled'] > 5)}). They are left out of the fit and of nll. "
+            "Mask them, or add a constant."
+        )
+    if summary["overdispersed"]:
+        found.append(
+            "The counts are over-dispersed: they scatter more than Poisson noise about this model, with a "
+            f"dispersion near {tallies['scatter'] / (tallies['scatter_per_dispersion'] or math.nan):.2g}, "
+            "so the errors are too small. Add what the model lacks, or fit with the negative binomial "
+            "(--likelihood negative-binomial)."
+        )
+    return found

@@ -1,0 +1,100 @@
+"""The likelihood of counts under a model, for NumPy, Dask and DataArray alike."""
+
+import functools
+import math
+from dataclasses import dataclass
+from typing import Annotated, Any
+
+import numpy as np
+import xarray as xr
+from numpy.typing import NDArray
+
+from skysift import schema
+from skysift.analysis.elementwise import elementwise
+from skysift.blocks.arrays import unmasked
+from skysift.blocks.cube import Cube
+from skysift.blocks.grid import Block
+from skysift.blocks.passes import CubePass, Maps, Summary
+from skysift.blocks.scheduling import execute
+from skysift.blocks.source import Source
+from skysift.blocks.tasks import Sink
+from skysift.errors import InputError
+from skysift.kernels.likelihood import negative_log_likelihood
+from skysift.kernels.pixels import BadPixel, Pixels
+from skysift.options import Option, checked, flag, number
+
+_LABEL = "The input"
+
+
+@checked
+def nll(
+    counts: Any,
+    model: Any,
+    dispersion: Annotated[
+        float, Option("d of the variance λ + d·λ².", number("finite, 0 or more", lambda d: 0 <= d < math.inf))
+    ] = 0.0,
+    full: Annotated[bool, Option("Add ln n!.", flag)] = False,
+) -> float:
+    """Return Σ(λ - n·ln λ), the negative log likelihood of counts n under a model λ, less ln n!.
+
+    With `dispersion` d it is the negative binomial of variance λ + d·λ², on the same scale, so that
+    d → 0 gives Poisson. `full` adds ln n!, which makes it -ln P. Pixels where either is NaN are left
+    out, and counts on a zero model give infinity. The arguments broadcast, and are read block by block.
+    """
+    if not any(isinstance(a, xr.DataArray) or hasattr(a, "__dask_graph__") for a in (counts, model)):
+        return float(elementwise(functools.partial(_of_arrays, dispersion, full), counts, model))
+    source = Source.of(_labelled(counts, model))
+    if not math.prod(source.arrays["counts"].shape):
+        return 0.0
+    cube = Cube(_LABEL, source.arrays)
+    return float(execute(_Likelihood(cube.grid(), cube, dispersion, full), Sink(), "nll")["nll"])
+
+
+@dataclass(frozen=True, eq=False)
+class _Likelihood(CubePass):
+    dispersion: float
+    full: bool
+
+    def compute(self, block: Block, pixels: Pixels, out: Maps) -> Summary:
+        return {"nll": negative_log_likelihood(pixels, self.dispersion, self.full)}
+
+
+def _of_arrays(
+    dispersion: float, full: bool, counts: NDArray[Any], model: NDArray[Any], origin: dict[str, int]
+) -> np.float64:
+    try:
+        return np.float64(negative_log_likelihood(Pixels(counts, model), dispersion, full))
+    except BadPixel as bad:
+        raise schema.bad_value(
+            _LABEL, bad.variable, dict(zip(origin, bad.index, strict=True)), bad.value
+        ) from None
+
+
+def _labelled(counts: Any, model: Any) -> xr.Dataset:
+    """Both on named dimensions, of which the counts have all. Plain arrays broadcast as in NumPy."""
+    pair = [
+        a if isinstance(a, xr.DataArray) or hasattr(a, "__dask_graph__") else unmasked(a)
+        for a in (counts, model)
+    ]
+    if wrong := [a.dtype for a in pair if a.dtype.kind not in "buif"]:
+        raise InputError(f"The arguments must be real numbers, not {wrong[0]}. Convert them.")
+    named = next((a.dims for a in pair if isinstance(a, xr.DataArray)), ())
+    dims = [*(f"axis {axis}" for axis in range(max(a.ndim for a in pair) - len(named))), *named]
+
+    def label(values: Any) -> xr.DataArray:
+        if isinstance(values, xr.DataArray):
+            return values.reset_coords(drop=True)
+        return xr.DataArray(values, dims=dims[len(dims) - values.ndim :]).squeeze()
+
+    try:
+        counts, model = xr.align(*map(label, pair), join="exact", copy=False)
+    except ValueError as error:
+        raise InputError(
+            f"The arguments are on different grids ({error}). Give them the same coordinates."
+        ) from None
+    wide = (
+        counts.variable.set_dims({**model.sizes, **counts.sizes})
+        if set(model.dims) - set(counts.dims)
+        else counts
+    )
+    return xr.Dataset({"counts": wide, "model": model})

@@ -1,0 +1,157 @@
+"""What every component has: named parameters, of which users may start, fix or bound any."""
+
+import dataclasses
+import math
+import re
+from abc import ABC, abstractmethod
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+from skysift.errors import InputError, OptionError
+from skysift.models.patch import Frame, Patch
+
+Values = Mapping[str, float]
+Slopes = Mapping[str, Any]
+
+
+@dataclass(frozen=True)
+class Parameter:
+    """A starting value and bounds. A `relative` one is positive, and a fit changes it by factors."""
+
+    start: float | None = None
+    low: float = -math.inf
+    high: float = math.inf
+    relative: bool = False
+
+    def clip(self, value: float) -> float:
+        return min(max(value, self.low), self.high)
+
+
+class Component(ABC):
+    """One term of the expected counts. To write your own, set `parameters` and define `evaluate`.
+
+    Parameters
+    ----------
+    name
+        Stands before its parameters in a result, as in "sersic.r_eff". By default, the kind in lower case.
+    fixed
+        The names of parameters that keep their values, or a dict of names and values.
+    bounds
+        (low, high) by name, with None for the default.
+    exposure
+        Whether it is multiplied by the cube's exposure, if there is one.
+    **values
+        Starting values. Built-in components find the others from the data.
+    """
+
+    parameters: ClassVar[Mapping[str, Parameter]] = {}
+    reads: tuple[str, ...] = ()  # variables of the cube, which the patch then offers
+    convolved: ClassVar[bool] = False  # by the fit's PSF; it must then use `at.x` and `at.y` alone
+    on_image: ClassVar[bool] = False
+
+    def __init__(
+        self,
+        name: str | None = None,
+        *,
+        fixed: str | Collection[str] | Values = (),
+        bounds: Mapping[str, tuple[float | None, float | None]] | None = None,
+        exposure: bool = True,
+        **values: float,
+    ) -> None:
+        self.name = type(self).__name__.lower() if name is None else name
+        if not isinstance(self.name, str) or not re.fullmatch(r"\w[\w+-]*", self.name):
+            raise OptionError(f"A component's name is a word of letters, digits, _ and -, not {name!r}.")
+        self.fixed = {fixed} if isinstance(fixed, str) else set(fixed)
+        self.exposure, self.bounds = bool(exposure), dict(bounds or {})
+        values = {**values, **fixed} if isinstance(fixed, Mapping) else values
+        if unknown := sorted({*values, *self.fixed, *self.bounds} - set(self.parameters)):
+            has = ", ".join(self.parameters)
+            raise OptionError(f"{type(self).__name__} has no parameter '{unknown[0]}'. It has {has}.")
+        self.settings = {key: self._setting(key, values.get(key)) for key in self.parameters}
+        self.fixed |= {key for key, setting in self.settings.items() if setting.low == setting.high}
+        if unset := sorted(self.fixed - set(self.given)):
+            raise OptionError(f"{self.name}.{unset[0]} is fixed but has no value. Add {unset[0]}=VALUE.")
+
+    @abstractmethod
+    def evaluate(self, at: Patch, values: Values) -> Any:
+        """The expected counts, as an array that broadcasts to the patch.
+
+        Or a pair: that array, and a dict of its derivatives by parameter. A fit takes those that
+        are missing by finite differences.
+        """
+
+    def render(self, like: Any, psf: Any = None) -> Any:
+        """The expected counts at the given values, for mocks.
+
+        `like` is a shape (ny, nx), which gives a NumPy array, or a cube, which gives a DataArray.
+        """
+        from skysift.models.rendering import render
+
+        return render(self, like, psf)
+
+    def flux(self, values: Values) -> tuple[float, Values] | None:
+        """The integral over the whole plane and its derivatives, if it has one."""
+        return None
+
+    @property
+    def given(self) -> dict[str, float]:
+        return {key: setting.start for key, setting in self.settings.items() if setting.start is not None}
+
+    def on(self, frame: Frame) -> "Component":
+        """The component as it applies to a cube. Refuse one that it cannot describe."""
+        if (self.on_image or self.convolved) and not frame.pixels:
+            raise InputError(
+                f"{type(self).__name__} needs an image, but the counts have the dimensions "
+                f"{', '.join(frame.sizes) or 'none'}. Fit templates, or bin the counts on an image."
+            )
+        return self
+
+    def active(self, at: Patch) -> Collection[str]:
+        """The parameters that matter to a patch."""
+        return self.settings.keys()
+
+    def ranges(self, free: Collection[str]) -> Mapping[str, Parameter]:
+        """The bounds for an optimiser that changes only the `free` parameters."""
+        return self.settings
+
+    def moved(self, values: Values, step: Values) -> dict[str, float]:
+        """The values after a step of the free ones, along any curve that sets out in its direction."""
+        moved = dict(values)
+        for key, change in step.items():
+            relative = self.settings[key].relative
+            moved[key] = values[key] * math.exp(change / values[key]) if relative else values[key] + change
+        return moved
+
+    def __repr__(self) -> str:
+        words = [repr(self.name), *(f"{key}={value!r}" for key, value in self.given.items())]
+        words += [f"fixed={sorted(self.fixed)}"] * bool(self.fixed) + [f"bounds={self.bounds}"] * bool(
+            self.bounds
+        )
+        return f"{type(self).__name__}({', '.join([*words, *self._flags()])})"
+
+    def _flags(self) -> list[str]:
+        return [] if self.exposure else ["exposure=False"]
+
+    def _setting(self, key: str, value: float | None) -> Parameter:
+        default, label = self.parameters[key], f"{self.name}.{key}"
+        try:
+            ends = zip(self.bounds.get(key, (None, None)), (default.low, default.high), strict=True)
+            low, high = (float(usual if end is None else end) for end, usual in ends)
+            start = None if value is None else float(value)
+        except (TypeError, ValueError):
+            raise OptionError(
+                f"{label} takes a number as its value, and (low, high) as its bounds."
+            ) from None
+        low = max(low, 0.0) if default.relative else low
+        if not low <= high or (default.relative and high == 0):
+            raise OptionError(f"The bounds of {label}, {low:g} to {high:g}, leave no room. Give (low, high).")
+        setting = dataclasses.replace(default, low=low, high=high)
+        if start is None:
+            start = low if low == high else None if default.start is None else setting.clip(default.start)
+        elif not (math.isfinite(start) and low <= start <= high) or (default.relative and start == 0):
+            raise OptionError(
+                f"{label} is {start:g}, but must be {'above 0 and ' * default.relative}within {low:g} to "
+                f"{high:g}. Change the value, or its bounds."
+            )
+        return dataclasses.replace(setting, start=start)

@@ -1,0 +1,76 @@
+"""Components that are a fixed shape times a number."""
+
+import copy
+from abc import abstractmethod
+from collections.abc import Collection, Mapping
+from typing import Any, ClassVar
+
+import numpy as np
+
+from skysift.errors import OptionError
+from skysift.models.component import Component, Parameter, Slopes, Values
+from skysift.models.patch import Frame, Patch
+from skysift.schema import COMPONENT
+
+
+class Linear(Component):
+    """Has one parameter, or with `per_band` one for each band, numbered as in "dif.norm[3]"."""
+
+    def __init__(self, name: str | None = None, *, per_band: bool = False, **options: Any) -> None:
+        super().__init__(name, **options)
+        self.per_band = bool(per_band)
+
+    @abstractmethod
+    def shape(self, at: Patch) -> Any:
+        """The expected counts when the parameter is 1."""
+
+    def evaluate(self, at: Patch, values: Values) -> tuple[Any, Slopes]:
+        (key,), shape = self.active(at), self.shape(at)
+        return values[key] * shape, {key: shape}
+
+    def on(self, frame: Frame) -> Component:
+        if not self.per_band:
+            return self
+        if not frame.bands:
+            raise OptionError(
+                f"{self.name} has one value a band, but the counts have no bands. Drop per_band."
+            )
+        (key,), banded = self.parameters, copy.copy(self)
+        banded.settings = {f"{key}[{band}]": self.settings[key] for band in frame.bands}
+        banded.fixed = set(banded.settings) if self.fixed else set()
+        return banded
+
+    def active(self, at: Patch) -> Collection[str]:
+        return [f"{key}[{at.band}]" if self.per_band else key for key in self.parameters]
+
+    def _flags(self) -> list[str]:
+        return super()._flags() + ["per_band=True"] * self.per_band
+
+
+class Template(Linear):
+    """`norm` times a map of the cube: Template("dif") scales model_dif, and Template() scales model.
+
+    The map is in expected counts already, so neither the PSF nor the exposure applies to it.
+    """
+
+    parameters: ClassVar[Mapping[str, Parameter]] = {"norm": Parameter(low=0.0)}
+
+    def __init__(self, name: str | None = None, *, exposure: bool = False, **options: Any) -> None:
+        name = name.removeprefix(COMPONENT) if isinstance(name, str) else name
+        super().__init__("model" if name is None else name, exposure=exposure, **options)
+        self.reads = ("model" if self.name == "model" else COMPONENT + self.name,)
+
+    def shape(self, at: Patch) -> Any:
+        return np.maximum(at[self.reads[0]], 0.0, dtype=np.float64)  # below 0 is interpolation noise
+
+    def _flags(self) -> list[str]:
+        return ["exposure=True"] * self.exposure + ["per_band=True"] * self.per_band
+
+
+class Constant(Linear):
+    """The same `level` in every pixel."""
+
+    parameters: ClassVar[Mapping[str, Parameter]] = {"level": Parameter(low=0.0)}
+
+    def shape(self, at: Patch) -> Any:
+        return np.float64(1.0)

@@ -1,0 +1,97 @@
+"""Draw components as maps of expected counts."""
+
+import dataclasses
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import xarray as xr
+
+from skysift.blocks import lazy
+from skysift.blocks.arrays import MemoryArray
+from skysift.blocks.grid import Block
+from skysift.blocks.passes import Maps, Pass, Summary
+from skysift.blocks.source import CubeLike, Source
+from skysift.errors import OptionError
+from skysift.models.component import Component, Values
+from skysift.models.observation import Observation, observe
+from skysift.models.terms import terms
+from skysift.options import items, whole
+from skysift.schema import COMPONENT, VARIABLES, Variable
+from skysift.store.arrays import Array, Cache
+
+
+@dataclass(frozen=True, eq=False)
+class ModelPass(Pass):
+    """A pass over the components of an observation, at some values."""
+
+    observation: Observation
+    values: Mapping[str, Values]
+
+    nanoseconds = 30.0
+
+    @property
+    def working_bytes(self) -> int:  # type: ignore[override]
+        """A convolution holds a whole block's derivatives, and their transforms."""
+        return 16 + 8 * len(self.observation.variables) + 600 * (self.observation.frame.psf is not None)
+
+    @property
+    def arrays(self) -> Iterable[Array]:
+        return self.observation.arrays
+
+    def parameters(self) -> dict[str, Any]:
+        """The observation is the same throughout a job, and part of its recipe."""
+        return {name: value for name, value in super().parameters().items() if name != "observation"}
+
+
+@dataclass(frozen=True, eq=False)
+class Draw(ModelPass):
+    dtype: str
+    parts: bool  # a map for each component too
+
+    @property
+    def maps(self) -> Mapping[str, Variable]:
+        names = [COMPONENT + component.name for component in self.observation.components] * self.parts
+        return dict.fromkeys(["model", *names], dataclasses.replace(VARIABLES["model"], dtype=self.dtype))
+
+    def run(self, block: Block, cache: Cache, out: Maps) -> Summary:
+        for piece in self.observation.pieces(block, cache):
+            for term in terms(self.observation.components, piece.at, self.values, {}, piece.counts):
+                if self.parts:
+                    out[COMPONENT + term.component.name][piece.within] = term.value
+            out["model"][piece.within] = term.total
+        return {}
+
+
+def drawn(observation: Observation, coords: xr.Dataset, values: Mapping[str, Values]) -> xr.DataArray:
+    """The sum of the components, lazy unless the cube is in memory."""
+    maps, _ = lazy.maps_of(Draw(observation.grid(), observation, values, "float64", False), "model")
+    return xr.Dataset(maps, coords.coords)["model"]
+
+
+def render(component: Component, like: Any, psf: Any) -> Any:
+    labelled = isinstance(like, CubeLike | xr.DataArray)
+    if not labelled:
+        try:
+            shape = tuple(map(whole(1), items(like)))
+            dims = {1: ("x",), 2: ("y", "x"), 3: ("energy", "y", "x")}[len(shape)]
+        except (ValueError, KeyError):
+            raise OptionError(
+                f"Render on a cube, or on a shape such as (128, 128), not {like!r:.80}."
+            ) from None
+        like = xr.DataArray(np.broadcast_to(np.uint8(0), shape), dims=dims)
+    source = Source.of(like.to_dataset(name="counts") if isinstance(like, xr.DataArray) else like)
+    if "counts" not in source.arrays:  # a mock has none yet
+        sizes = {
+            **source.coords.sizes,
+            **{dim: size for a in source.arrays.values() for dim, size in a.sizes.items()},
+        }
+        blank = xr.Variable(tuple(sizes), np.broadcast_to(np.uint8(0), tuple(sizes.values())))
+        source = dataclasses.replace(source, arrays={**source.arrays, "counts": MemoryArray(blank)})
+    observation, coords = observe(source, [component], psf)
+    (applied,) = observation.components
+    if missing := [key for key in component.settings if key not in component.given]:
+        raise OptionError(f"{component.name} cannot be rendered without values. Give {', '.join(missing)}.")
+    model = drawn(observation, coords, {applied.name: applied.given})
+    return model if labelled else model.values
