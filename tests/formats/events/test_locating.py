@@ -14,6 +14,7 @@ from numpy.testing import assert_array_equal
 
 import skysift
 from skysift import InputError
+from skysift.formats.events.grids import described_grid
 from skysift.sky.image import ImageGeometry
 
 SHAPE = (30, 50)
@@ -204,7 +205,22 @@ def test_healpix_whole_or_in_part(order, frame, part, tmp_path_factory, table):
     assert_array_equal(skysift.bin_events(events, like=shuffled).counts, expected[shuffled.cell.values])
 
 
-def test_like_a_thinned_and_flipped_cutout(write, tmp_path):
+@given(order=st.integers(2, 5), lon=st.floats(0, 360), lat=st.floats(-90, 90), width=st.integers(30, 359))
+def test_a_healpix_disc_has_the_pixels_with_centres_inside(order, lon, lat, width):
+    sky = HEALPix(2**order, "nested", "icrs")
+    distance = sky.healpix_to_skycoord(np.arange(sky.npix)).separation(SkyCoord(lon, lat, unit="deg")).deg
+    grid = described_grid((lon, lat), (width + 0.123,), None, None, sky.nside, None)
+    assert_array_equal(grid.geometry.cells, np.flatnonzero(distance <= (width + 0.123) / 2))
+
+
+def test_a_disc_of_tiny_healpix_pixels(write):
+    cube = skysift.bin_events(write(A=[1]), nside=1 << 24, center="10,20", width="8arcsec")
+    sky = HEALPix(1 << 24, "nested")
+    assert cube.sizes["cell"] == pytest.approx(np.pi * 4**2 / sky.pixel_area.to_value("arcsec2"), rel=1e-3)
+    assert cube.counts.sel(cell=sky.lonlat_to_healpix(10 * u.deg, 20 * u.deg)) == 1
+
+
+def test_like_a_flipped_cutout(write, tmp_path):
     ra, dec = everywhere()
     events, like = write(RA=(ra, "deg"), DEC=(dec, "deg")), save_map(tmp_path, make_wcs())
     part = skysift.read_fits(like).isel(x=slice(40, 5, -1), y=slice(3, 20))
