@@ -42,12 +42,15 @@ def test_laptop_takes_a_number_of_threads(tmp_path):
         assert client is None and dask.config.get("num_workers") == 3
 
 
-@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL])
-def test_a_signal_leaves_no_process_behind(endless_cube, tmp_path, number):
+@pytest.mark.parametrize(
+    ("number", "early"),
+    [(signal.SIGINT, True), (signal.SIGINT, False), (signal.SIGTERM, False), (signal.SIGKILL, False)],
+)
+def test_a_signal_leaves_no_process_behind(endless_cube, tmp_path, number, early):
     line = [sys.executable, "-m", "skysift", "scan", endless_cube, "-o", "out.zarr", "--cluster", "local"]
     with psutil.Popen(line, cwd=tmp_path, stderr=subprocess.PIPE, text=True, process_group=0) as driver:
         try:
-            until(lambda: records(tmp_path))
+            until(lambda: len(driver.children()) > 1 if early else records(tmp_path))
             children = driver.children(recursive=True)
             # Ctrl-C reaches all the processes of a terminal's job.
             (os.killpg if number == signal.SIGINT else os.kill)(driver.pid, number)
@@ -57,7 +60,7 @@ def test_a_signal_leaves_no_process_behind(endless_cube, tmp_path, number):
                 os.killpg(driver.pid, signal.SIGKILL)
 
     assert children and until(lambda: all(map(is_gone, children)), 10)
-    assert driver.returncode != 0 and "Traceback" not in complaints, complaints
+    assert driver.returncode != 0 and "Traceback" not in complaints and "Error" not in complaints, complaints
     assert (tmp_path / ".out.zarr.work/claims").exists() == (number == signal.SIGKILL)
 
 

@@ -5,6 +5,7 @@ import json
 import signal
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
@@ -42,6 +43,29 @@ def test_without_an_operator_the_run_says_so_and_leaves_nothing(kubernetes, cli,
 
     assert "No Dask operator took up" in done.stderr
     assert not listed(kubernetes, "daskclusters,secrets", "default")
+
+
+def test_a_ready_pod_that_cannot_be_reached_is_explained(kubernetes, tmp_path, monkeypatch):
+    monkeypatch.setattr("skysift.cluster.clients.CONNECT_SECONDS", 0.5)
+    kubernetes.kubectl("create", "namespace", "far")
+    kubernetes.kubectl("create", "serviceaccount", "default", "-n", "far")
+    (tmp_path / "k.yaml").write_text("type: kubernetes\nimage: skysift\nnamespace: far\nwait: 1min\n")
+
+    def report_a_ready_pod():
+        (cluster,) = until(lambda: listed(kubernetes, "daskclusters", "far"))
+        labels = ",".join(map("=".join, manifests.scheduler_labels(cluster["metadata"]["name"]).items()))
+        kubernetes.kubectl("run", "scheduler", "-n", "far", "--image=skysift", f"--labels={labels}")
+        conditions = [{"type": kind, "status": "True"} for kind in ("Ready", "ContainersReady")]
+        status = json.dumps({"status": {"phase": "Running", "conditions": conditions}})
+        kubernetes.kubectl("patch", "pod/scheduler", "-n", "far", "--subresource=status", "-p", status)
+
+    with ThreadPoolExecutor(1) as pool:
+        pool.submit(report_a_ready_pod)
+        unreached = pytest.raises(skysift.SkysiftError, match=f"runs, but not at tls://{HOST}:")
+        with unreached, skysift.connect(tmp_path / "k.yaml"):
+            pass
+
+    assert not listed(kubernetes, "daskclusters,secrets", "far")
 
 
 def test_a_refusal_and_a_missing_image_are_explained(kubernetes, cli, survey, tmp_path, monkeypatch):

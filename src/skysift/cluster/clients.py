@@ -6,7 +6,7 @@ import logging
 import os
 import signal
 from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, wait
 from multiprocessing import resource_tracker
 from typing import Any
 
@@ -157,11 +157,14 @@ def local(profile: Profile) -> Iterator[Client]:
             cluster.scale(workers)
             await cluster
 
+        starting = asyncio.run_coroutine_threadsafe(start(), cluster.loop.asyncio_loop)
         try:
-            cluster.sync(start)
+            starting.result()
         except (RuntimeError, OSError) as error:
             raise SkysiftError(
                 f"The workers of {profile.label} cannot start ({error}). In a script, put the call under "
                 f"`if __name__ == '__main__':`. {advice}"
             ) from error
+        finally:
+            wait([starting])  # even after an interrupt: Dask cannot close a worker that is half started
         yield client
