@@ -15,7 +15,7 @@ import numpy as np
 
 from skysift.kernels.jit import helper, inline, kernel, summing
 from skysift.kernels.lanes import log, polynomial
-from skysift.kernels.pixels import TILE, Floats, Pixels, load_tile
+from skysift.kernels.pixels import TILE, Floats, Pixels, load_tile, nansum
 
 TALLIES = (
     "nll",  # without the pixels that have counts on a zero mean
@@ -66,7 +66,7 @@ def score(pixels: Pixels, slopes: Floats, dispersion: float | None, linear: bool
 
 @kernel
 def _sum(pixels: Any, size: int, dispersion: float, full: bool, total: Floats) -> int:
-    n, mean = np.empty(TILE), np.empty(TILE)
+    n, mean, terms = np.empty(TILE), np.empty(TILE), np.empty(TILE)
     table = _ladder_table(dispersion, _TERMS if dispersion > 0.0 else 0)
     factorials = _ladder_table(1.0, _TERMS if full else 0)  # ln n! is the same sum with d = 1
     for start in range(0, size, TILE):
@@ -74,12 +74,14 @@ def _sum(pixels: Any, size: int, dispersion: float, full: bool, total: Floats) -
         bad = load_tile(pixels, start, length, n, mean)
         if bad >= 0:
             return bad
-        part = _poisson(n, mean, length)
+        # The parts of a pixel's term nearly cancel, so they meet before pixels are summed.
+        _poisson(n, mean, length, terms)
         if dispersion > 0.0:
-            part += _spread(n, mean, length, dispersion)[0] - _ladders(n, length, dispersion, table)[0]
+            _spread(n, mean, length, dispersion, terms)
+            _ladders(n, length, dispersion, table, -1.0, terms)
         if full:
-            part += _ladders(n, length, 1.0, factorials)[0]
-        total[0] += part
+            _ladders(n, length, 1.0, factorials, 1.0, terms)
+        total[0] += nansum(terms, length)
     return -1
 
 
@@ -97,7 +99,7 @@ def _score(
 ) -> int:
     count, size = slopes.shape
     n, mean, weighted, observed = np.empty(TILE), np.empty(TILE), np.empty(TILE), np.empty(TILE)
-    pull, weight, ratio = np.empty(TILE), np.empty(TILE), np.empty(TILE)
+    pull, weight, ratio, terms = np.empty(TILE), np.empty(TILE), np.empty(TILE), np.empty(TILE)
     rows = np.empty((count, TILE))
     table = _ladder_table(dispersion, _TERMS if dispersed else 0)
     for start in range(0, size, TILE):
@@ -107,17 +109,17 @@ def _score(
             return bad
         for a in range(count):
             _unmasked(slopes[a, start:], mean, length, rows[a])
-        nll = _poisson(n, mean, length)
-        if nll == np.inf:
+        _poisson(n, mean, length, terms)
+        if nansum(terms, length) == np.inf:
             _set_aside(n, mean, length, rows, tallies)
-            nll = _poisson(n, mean, length)
+            _poisson(n, mean, length, terms)
         if dispersed:
-            spread, ladder = _spread(n, mean, length, dispersion), _ladders(n, length, dispersion, table)
-            nll += spread[0] - ladder[0]
-            tallies[9] += spread[1] - ladder[1]
-            tallies[10] += spread[2] - ladder[2]
-            tallies[11] += spread[3]
-        tallies[0] += nll
+            spread = _spread(n, mean, length, dispersion, terms)
+            ladder = _ladders(n, length, dispersion, table, -1.0, terms)
+            tallies[9] += spread[0] - ladder[0]
+            tallies[10] += spread[1] - ladder[1]
+            tallies[11] += spread[2]
+        tallies[0] += nansum(terms, length)
         _weigh(n, mean, length, dispersion, pull, weight, ratio)
         _tally(n, mean, length, weight, tallies)
         for a in range(count):
@@ -132,19 +134,13 @@ def _score(
     return -1
 
 
-@inline
-def _poisson_term(count: float, expected: float) -> float:
-    tiny = expected < _TINY  # the vector logarithm takes no subnormal number
-    logarithm = log(expected * (_LIFT if tiny else 1.0)) - (_LOG_LIFT if tiny else 0.0)
-    return expected - count * logarithm if expected > 0.0 else (np.inf if count > 0.0 else 0.0)
-
-
-@summing
-def _poisson(n: Floats, mean: Floats, size: int) -> float:
-    total = 0.0
+@helper
+def _poisson(n: Floats, mean: Floats, size: int, terms: Floats) -> None:
     for i in range(size):
-        total += _poisson_term(n[i], mean[i])
-    return total
+        count, expected = n[i], mean[i]
+        tiny = expected < _TINY  # the vector logarithm takes no subnormal number
+        logarithm = log(expected * (_LIFT if tiny else 1.0)) - (_LOG_LIFT if tiny else 0.0)
+        terms[i] = expected - count * logarithm if expected > 0.0 else (np.inf if count > 0.0 else 0.0)
 
 
 @inline
@@ -158,19 +154,21 @@ def _deficit(u: float) -> tuple[float, float, float]:
 
 
 @summing
-def _spread(n: Floats, mean: Floats, size: int, dispersion: float) -> tuple[float, float, float, float]:
-    """The sum of (n + 1/d)·ln(1 + dλ) - λ, its two derivatives in d, and the information on d."""
-    total = slope = curvature = information = 0.0
+def _spread(
+    n: Floats, mean: Floats, size: int, dispersion: float, terms: Floats
+) -> tuple[float, float, float]:
+    """Add (n + 1/d)·ln(1 + dλ) - λ to the terms. Sum its two derivatives in d, and the information on d."""
+    slope = curvature = information = 0.0
     for i in range(size):
         expected = mean[i] if mean[i] > 0.0 else 0.0
         u = dispersion * expected
         logarithm, deficit, deficit_slope = _deficit(u)
         damped = expected / (1.0 + u)
-        total += n[i] * logarithm - expected * u * deficit
+        terms[i] += n[i] * logarithm - expected * u * deficit
         slope += (n[i] - expected) * damped + expected * expected * deficit
         curvature += (expected - n[i]) * damped * damped + expected * expected * expected * deficit_slope
         information += 0.5 * damped * damped
-    return total, slope, curvature, information
+    return slope, curvature, information
 
 
 @kernel
@@ -199,20 +197,23 @@ def _ladder_end(x: float, dispersion: float) -> tuple[float, float, float]:
 
 
 @helper
-def _ladders(n: Floats, size: int, dispersion: float, table: Floats) -> tuple[float, float, float]:
-    total = slope = curvature = 0.0
+def _ladders(
+    n: Floats, size: int, dispersion: float, table: Floats, sign: float, terms: Floats
+) -> tuple[float, float]:
+    """Add or subtract Σ_{k<n} ln(1 + kd), and sum its two derivatives in d."""
+    slope = curvature = 0.0
     low = _ladder_end(float(_TERMS), dispersion)
     for i in range(size):
         row = np.uint64(min(n[i], _TERMS))
-        total += table[row, 0]
+        terms[i] += sign * table[row, 0]
         slope += table[row, 1]
         curvature += table[row, 2]
         if n[i] > _TERMS:
             high = _ladder_end(n[i], dispersion)
-            total += high[0] - low[0]
+            terms[i] += sign * (high[0] - low[0])
             slope += high[1] - low[1]
             curvature += high[2] - low[2]
-    return total, slope, curvature
+    return slope, curvature
 
 
 @helper

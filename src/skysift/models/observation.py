@@ -87,7 +87,9 @@ def observe(
     templates = {c.reads[0]: reads[c.reads[0]] for c in components if isinstance(c, Template)}
     schema.check_components(source.label, {name: array.dims for name, array in templates.items()})
     model = Sum(list(templates.values())) if templates else source.arrays["counts"]
-    kept = {name: source.arrays[name] for name in ("counts", "mask", "exposure") if name in source.arrays}
+    kept: dict[str, Array] = {
+        name: source.arrays[name] for name in ("counts", "mask", "exposure") if name in source.arrays
+    }
     _, cube, coords = select(dataclasses.replace(source, arrays={**kept, "model": model}), **selection)
     if not cube.sizes:
         raise InputError(f"{source.label}: the counts are a single number. Keep a dimension to fit along.")

@@ -1,7 +1,8 @@
 """A point source: the PSF, moved to any position."""
 
+import functools
 from collections.abc import Mapping
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import numpy as np
 
@@ -11,11 +12,11 @@ from skysift.models.component import Component, Parameter, Slopes, Values
 from skysift.models.located import Blob, Located
 from skysift.models.patch import Frame, Patch
 
-_PADDING = 6  # zeros around the PSF, over which the spline comes to rest
+_PADDING = 8  # pixels around the PSF, over which the spline comes to rest
 
 
 class PointSource(Located):
-    """`flux` times the PSF, centred at (`x`, `y`). A quintic spline moves it between pixels."""
+    """`flux` times the PSF, centred at (`x`, `y`). A spline of degree 7 moves it between pixels."""
 
     parameters: ClassVar[Mapping[str, Parameter]] = {
         "x": Parameter(),
@@ -30,27 +31,45 @@ class PointSource(Located):
         return self
 
     def evaluate(self, at: Patch, values: Values) -> tuple[Floats, Slopes]:
-        from scipy.interpolate import RectBivariateSpline
-
         assert at.psf is not None
-        image = np.pad(at.psf, _PADDING)
-        offsets = [at.y[:, 0] - values["y"], at.x - values["x"]]
-        near = [
-            np.flatnonzero(abs(along) < size // 2) for along, size in zip(offsets, image.shape, strict=True)
-        ]
-        layers = np.zeros((3, *map(len, offsets)))
-        if all(map(len, near)):
-            spline = RectBivariateSpline(
-                *(np.arange(size) - size // 2 for size in image.shape), image, kx=5, ky=5
-            )
-            dy, dx = (along[inside] for along, inside in zip(offsets, near, strict=True))
-            stamps = np.array([spline(dy, dx, *order) for order in ((0, 0), (0, 1), (1, 0))])
-            layers[:, near[0][:, None], near[1]] = stamps * (stamps[0] > 0)  # a spline rings below 0 at edges
-        shape, flux = layers[0], values["flux"]
-        return flux * shape, {"x": -flux * layers[1], "y": -flux * layers[2], "flux": shape}
+        centres, place, flux = (at.y[:, 0], at.x), (values["y"], values["x"]), values["flux"]
+        nearest = [np.rint(position) for position in place]
+        (rows, row_slopes), (columns, column_slopes) = (
+            _shifting(size, position - pixel)
+            for size, position, pixel in zip(at.psf.shape, place, nearest, strict=True)
+        )
+        stamps = np.array(
+            [a @ at.psf @ b.T for a, b in ((rows, columns), (rows, column_slopes), (row_slopes, columns))]
+        )
+        stamps *= stamps[0] > 0  # a spline rings below 0 beside a sharp edge, and the sum must stay 1
+        sums = stamps.sum(axis=(1, 2), keepdims=True)
+        stamps[1:] -= stamps[0] * sums[1:] / sums[0]
+        # A border of zeros stands for every pixel beyond the stamp.
+        stamps = np.pad(stamps / sums[0], ((0, 0), (1, 1), (1, 1)))
+        y, x = (
+            (along - pixel + size // 2).clip(0, size - 1).astype(int)
+            for along, pixel, size in zip(centres, nearest, stamps.shape[1:], strict=True)
+        )
+        shape, per_x, per_y = stamps[:, y[:, None], x]
+        return flux * shape, {"x": flux * per_x, "y": flux * per_y, "flux": shape}
 
     def flux(self, values: Values) -> tuple[float, Values]:
         return values["flux"], {"flux": 1.0}
 
     def guess(self, blob: Blob) -> dict[str, float]:
         return self._allowed({"x": blob.x, "y": blob.y, "flux": blob.flux})
+
+
+def _shifting(size: int, shift: float) -> tuple[Floats, Floats]:
+    """The matrix that moves `size` values by under a pixel, into a padded row, and its derivative."""
+    offsets, spline = np.arange(-_PADDING, size + _PADDING) - shift, _spline(size)
+    return spline(offsets), -spline(offsets, 1)
+
+
+@functools.lru_cache(maxsize=4)
+def _spline(size: int) -> Any:
+    """Interpolates each of `size` unit values among zeros."""
+    from scipy.interpolate import make_interp_spline
+
+    nodes = np.arange(-4 * _PADDING, size + 4 * _PADDING)
+    return make_interp_spline(nodes, np.eye(len(nodes), size, -4 * _PADDING), k=7)

@@ -1,6 +1,7 @@
 """Draw components as maps of expected counts."""
 
 import dataclasses
+import os
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -12,7 +13,7 @@ from skysift.blocks import lazy
 from skysift.blocks.arrays import MemoryArray
 from skysift.blocks.grid import Block
 from skysift.blocks.passes import Maps, Pass, Summary
-from skysift.blocks.source import CubeLike, Source
+from skysift.blocks.source import Source
 from skysift.errors import OptionError
 from skysift.models.component import Component, Values
 from skysift.models.observation import Observation, observe
@@ -71,7 +72,7 @@ def drawn(observation: Observation, coords: xr.Dataset, values: Mapping[str, Val
 
 
 def render(component: Component, like: Any, psf: Any) -> Any:
-    labelled = isinstance(like, CubeLike | xr.DataArray)
+    labelled = isinstance(like, xr.Dataset | xr.DataArray | str | os.PathLike)
     if not labelled:
         try:
             shape = tuple(map(whole(1), items(like)))
@@ -83,7 +84,7 @@ def render(component: Component, like: Any, psf: Any) -> Any:
         like = xr.DataArray(np.broadcast_to(np.uint8(0), shape), dims=dims)
     source = Source.of(like.to_dataset(name="counts") if isinstance(like, xr.DataArray) else like)
     if "counts" not in source.arrays:  # a mock has none yet
-        sizes = {
+        sizes: dict[Any, int] = {
             **source.coords.sizes,
             **{dim: size for a in source.arrays.values() for dim, size in a.sizes.items()},
         }

@@ -1,9 +1,10 @@
 """Find and measure sources in a picture, well enough to start a fit. All lengths are in its bins."""
 
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from skysift.kernels.pixels import Floats
 from skysift.models.located import Blob
@@ -86,12 +87,12 @@ def measure(scene: Scene, peak: Peak, alone: bool) -> Blob:
 
 def blanked(scene: Scene, blob: Blob) -> Scene:
     """The scene with a source masked, so that the next one can be found."""
-    rows, columns = np.indices(scene.counts.shape, sparse=True)
+    rows, columns = np.indices(scene.counts.shape)
     outside = ellipse_radius(columns - blob.x, rows - blob.y, blob.q, blob.pa) > 2 * blob.radius + 1
     return Scene(*(image * outside for image in scene))
 
 
-def ellipse_radius(dx: Floats, dy: Floats, q: float, pa: float) -> Floats:
+def ellipse_radius(dx: NDArray[Any], dy: NDArray[Any], q: float, pa: float) -> Floats:
     sin, cos = math.sin(pa), math.cos(pa)
     return np.sqrt((dx * sin - dy * cos) ** 2 + ((dx * cos + dy * sin) / q) ** 2)
 

@@ -178,7 +178,7 @@ def _quasi_newton(problem: Problem, start: Point, search: Search) -> Point:
         if point.above(best) < 0:
             best, search.history[-1]["accepted"] = point, True
         if not math.isfinite(point.nll):  # a steep bowl around the start turns the line search back
-            return 1e3 * (1 + shift @ shift), 2e3 * shift
+            return 1e3 * float(1 + shift @ shift), 2e3 * shift
         return point.above(start), point.gradient * scale
 
     bounds = (ends - origin[:, None]) / np.where(scale > 0, scale, 1)[:, None]

@@ -29,7 +29,7 @@ class _Fitted(Draw):
 def cube_passes(
     observation: Observation, source: Source, state: State, summary: dict[str, Any], counts_type: str
 ) -> list[Pass]:
-    """Counts, mask and exposure as they were, the model, and its components so that it can be fitted again."""
+    """Counts, mask and exposure as they were, the model, and its components for a later fit."""
     arrays = {**observation.variables, **observation.cube.arrays}
     limits = [arrays[name] for name in ("mask", "exposure") if name in arrays]
     steps: list[Pass] = []

@@ -141,7 +141,8 @@ class Scoring(ModelPass):
         tallies, gradient, matrices = np.zeros(len(TALLIES)), np.zeros(count), np.zeros((2, count, count))
         places: list[list[int]] = []
         for piece in self.observation.pieces(block, cache):
-            shape, slopes = piece.at.shape, {}
+            shape = piece.at.shape
+            slopes: dict[int, Any] = {}
             with np.errstate(all="ignore"):  # a trial step may overflow, and is then turned down
                 for term in terms(self.observation.components, piece.at, self.values, free, piece.counts):
                     slopes |= {
@@ -159,7 +160,7 @@ class Scoring(ModelPass):
                 break
             tallies += sums.tallies
             gradient[own] += sums.gradient
-            matrices[(slice(None), *np.ix_(own, own))] += (sums.fisher, sums.curvature)
+            matrices[np.ix_([0, 1], own, own)] += (sums.fisher, sums.curvature)
             if sums.tallies[TALLIES.index("unmodelled")]:
                 counts, mean, _ = pixels.cleaned()
                 found = np.argwhere((counts > 0) & (mean == 0))[:PLACES]

@@ -90,15 +90,20 @@ def _images(counts: Floats, model: Floats, extent: list[float], labels: list[str
     from matplotlib.colors import AsinhNorm, Normalize
 
     figure, axes = pyplot.subplots(1, 3, figsize=(13, 4.4), sharex=True, sharey=True, layout="constrained")
-    scale = AsinhNorm(np.nanmean(counts) or 1.0, 0, max(np.nanmax(counts), 1))
+    scale = AsinhNorm(float(np.nanmean(counts)) or 1.0, 0, max(np.nanmax(counts), 1))
     panels = {"counts": counts, "model": model, "residual (σ)": _deviations(counts, model).clip(-99, 99)}
     for axis, (title, image), norm in zip(
         axes, panels.items(), (scale, scale, Normalize(-5, 5)), strict=True
     ):
         colours = pyplot.get_cmap("magma" if norm is scale else "RdBu_r").with_extremes(bad="0.7")
-        figure.colorbar(
+        bar = figure.colorbar(
             axis.imshow(image, colours, norm, origin="lower", extent=extent), location="bottom", shrink=0.8
         )
+        if norm is scale:
+            bar.set_ticks(
+                ticks := [float(f"{tick:.1g}") for tick in scale.inverse(np.linspace(0, 0.9, 5))],
+                labels=[f"{tick:g}" for tick in ticks],
+            )
         axis.set(title=title, xlabel=labels[0])
     axes[0].set_ylabel(labels[1])
     return figure

@@ -53,7 +53,7 @@ def starting_values(observation: Observation, grid: Grid, summarise: Summarise, 
 
 
 def _norms(observation: Observation, totals: Summary) -> dict[str, dict[str, float]]:
-    """Norms that give the right total: in the proportions that they have if that is near, else equal shares."""
+    """Norms that give the right total: all alike if they are then near 1, else in equal shares."""
     linear = [component for component in observation.components if isinstance(component, Linear)]
     ratio = totals["data"]["counts"] / (sum(totals["model"][component.name] for component in linear) or 1.0)
     state: dict[str, dict[str, float]] = {}

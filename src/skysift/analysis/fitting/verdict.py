@@ -14,6 +14,7 @@ from skysift.kernels.pixels import Floats
 from skysift.models.linear import Linear
 
 _DEGENERATE = 1e8  # the factor by which the other parameters may inflate a variance
+_UNMEASURED = 1e3  # the error of a size or an amplitude, over its value, at which it is unknown
 _SCATTER_SIGMAS = 5.0
 
 
@@ -25,6 +26,8 @@ def summary_of(solution: Solution) -> dict[str, Any]:
     inverse, unseen = _inverse(point.fisher)
     degenerate = np.abs(unseen).max(axis=0, initial=0) > 0
     degenerate |= inverse.diagonal() * point.fisher.diagonal() > _DEGENERATE
+    scales = np.where([bounds.relative for bounds in problem.ranges], problem.vector(point.state), np.inf)
+    degenerate |= np.sqrt(inverse.diagonal()) > _UNMEASURED * scales
     at_bound = _at_bound(solution)
     covariance = np.where(degenerate | degenerate[:, None], np.nan, inverse)
     covariance[degenerate, degenerate] = np.inf
@@ -114,7 +117,7 @@ def _fluxes(solution: Solution, inverse: Floats, unseen: Floats) -> tuple[Any, A
         if (np.abs(unseen @ gradient) > 1e-3 * (np.abs(unseen) @ np.abs(gradient))).any():
             return math.inf
         with np.errstate(over="ignore", invalid="ignore"):
-            return math.sqrt(max(gradient @ inverse @ gradient, 0.0))
+            return math.sqrt(max(float(gradient @ inverse @ gradient), 0.0))
 
     summed = whole or fluxes
     errors = {name: error(gradient) for name, gradient in gradients.items()}
@@ -133,6 +136,8 @@ def _is_overdispersed(tallies: dict[str, float]) -> bool:
 
 def _warnings(solution: Solution, summary: dict[str, Any]) -> list[str]:
     found, tallies = [], solution.point.tallies
+    if not solution.totals["data"]["counts"]:
+        found.append("The fitted pixels hold no counts. Check the mask, the bands and `exclude`.")
     if not summary["converged"]:
         why = (
             "it used all its passes (raise max_iterations)"
