@@ -56,9 +56,9 @@ class Template(Linear):
     parameters: ClassVar[Mapping[str, Parameter]] = {"norm": Parameter(low=0.0)}
 
     def __init__(self, name: str | None = None, *, exposure: bool = False, **options: Any) -> None:
-        name = name.removeprefix(COMPONENT) if isinstance(name, str) else name
-        super().__init__("model" if name is None else name, exposure=exposure, **options)
-        self.reads = ("model" if self.name == "model" else COMPONENT + self.name,)
+        short = name.removeprefix(COMPONENT) if isinstance(name, str) else name
+        super().__init__("model" if short is None else short, exposure=exposure, **options)
+        self.reads = ("model" if name in (None, "model") else COMPONENT + self.name,)
 
     def shape(self, at: Patch) -> Any:
         return np.maximum(at[self.reads[0]], 0.0, dtype=np.float64)  # below 0 is interpolation noise

@@ -13,7 +13,7 @@ from samples import save
 
 import skysift
 from skysift.blocks.progress import watching
-from skysift.models import Template
+from skysift.models import Constant, Template
 
 GALAXY = {"x": 25.2, "y": 21.7, "q": 0.6, "pa": 0.9, "n": 1.5, "r_eff": 8.0, "i_eff": 6.0}
 
@@ -47,6 +47,30 @@ def test_the_stored_cube_keeps_excluded_pixels_and_is_not_made_twice(tmp_path):
     assert not passes
     with pytest.raises(skysift.OutputError, match="overwrite"):
         skysift.fit(store, exclude=1 - left, output=out)
+
+
+def test_a_fitted_cube_fits_again_with_norms_of_1():
+    cube = template_cube().rename(model_a="model")
+    fitted = skysift.fit(cube, [Template(), Constant()]).cube
+    assert skysift.fit(fitted).values == pytest.approx({"model.norm": 1, "constant.norm": 1}, abs=1e-4)
+
+
+def test_an_interrupted_fit_resumes(tmp_path):
+    store, out, passes = save(template_cube(), tmp_path / "in.zarr"), tmp_path / "out.zarr", {}
+
+    def interrupt(state):
+        passes[id(state)] = state
+        if len(passes) == 4:
+            raise KeyboardInterrupt
+
+    with watching(interrupt), pytest.raises(KeyboardInterrupt):
+        skysift.fit(store, output=out)
+    passes.clear()
+    with watching(lambda state: passes.setdefault(id(state), state)):
+        fit = skysift.fit(store, output=out)
+
+    assert sum(state.reused for state in passes.values()) == 3
+    assert fit.values == skysift.fit(store).values
 
 
 @pytest.mark.parametrize(

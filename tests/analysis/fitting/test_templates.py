@@ -66,6 +66,13 @@ def test_the_fermi_sky(fermi, chunk, small_blocks):
     assert dispersed.converged and dispersed.values["dispersion"] == pytest.approx(0.0201, abs=1e-4)
 
 
+def test_a_healpix_map_to_exclude_is_brought_into_the_cubes_order(fermi, data):
+    folder = data / "fermi-allsky-nptfit"
+    cuts = [folder / "fermidata_pscmask.npy", "|b|<2"]
+    fit = skysift.fit(fermi.drop_vars("mask"), exclude=cuts, ordering="ring")
+    assert fit.nll == pytest.approx(-879_456.141, abs=1e-3)
+
+
 @settings(max_examples=10)
 @given(chunks=chunkings(CUBE.sizes, most=3))
 def test_masked_cubes_match_scipy_for_any_chunking(chunks, small_blocks):

@@ -1,14 +1,14 @@
 """`skysift.fit`, and the command that chooses its components from options."""
 
+import functools
 import re
 import uuid
 from collections.abc import Sequence
 from typing import Annotated, Any
 
-import xarray as xr
-
 from skysift import schema
 from skysift.analysis.fitting.excluding import Exclude, without
+from skysift.analysis.fitting.output import cube_passes
 from skysift.analysis.fitting.result import FitResult, profile_intervals, state_of, summarise_now
 from skysift.analysis.fitting.solving import solve
 from skysift.analysis.fitting.verdict import summary_of
@@ -17,6 +17,8 @@ from skysift.blocks.jobs import Job, Summarise
 from skysift.blocks.passes import Pass
 from skysift.blocks.source import CubeArgument, Source
 from skysift.errors import OptionError
+from skysift.formats.copying import with_counts_type
+from skysift.formats.ingest import Ordering
 from skysift.formats.psf import Psf
 from skysift.models import Component, Constant, Gaussian, PointSource, Sersic, Template
 from skysift.models.observation import observe
@@ -71,6 +73,7 @@ def fit(
     likelihood: Likelihood = "poisson",
     psf: Psf = None,
     exclude: Exclude = None,
+    ordering: Ordering = None,
     bands: Bands = None,
     sum_bands: SumBands = False,
     sum_time: SumTime = False,
@@ -95,40 +98,38 @@ def fit(
     whole_sky, coords = observe(source, chosen, psf, bands=bands, sum_bands=sum_bands, sum_time=sum_time)
     for dim in schema.LEADING:
         schema.check_disjoint(source.label, coords, dim)
-    fitted = without(whole_sky, exclude or (), source)
+    fitted = without(whole_sky, exclude or (), source, ordering)
 
-    def summarised(summarise: Summarise) -> tuple[dict[str, Any], float]:
+    def summarised(summarise: Summarise) -> dict[str, Any]:
         solution = solve(fitted, summarise, likelihood != "poisson", max_iterations)
         summary = summary_of(solution)
         if intervals and summary["converged"]:
             ends = profile_intervals(solution.problem, summary, summary["free"], 1.0)
             summary["intervals"] = {name: list(pair) for name, pair in ends.items()}
-        return summary, solution.totals["data"]["counts"]
+        return summary
 
     if output is None:
-        return FitResult(summarised(summarise_now)[0], source, coords, whole_sky, fitted)
+        return FitResult(summarised(summarise_now), source, coords, whole_sky, fitted)
 
-    def plan(summarise: Summarise) -> list[Pass]:
-        from skysift.analysis.fitting.output import cube_passes
-
-        summary, counts = summarised(summarise)
-        return cube_passes(
-            whole_sky, source, state_of(summary), summary, "int32" if counts < 2**31 else "int64"
-        )
+    def plan(counts_type: str, summarise: Summarise) -> list[Pass]:
+        summary = summarised(summarise)
+        return cube_passes(whole_sky, source, state_of(summary), summary, counts_type)
 
     options = {
         "components": list(map(_recorded, chosen)),
         "likelihood": likelihood,
         "psf": None if psf is None else digest(whole_sky.frame.psf),
         "exclude": [text if isinstance(text, str) else "an array" for text in exclude or ()],
+        "ordering": ordering,
         "bands": fitted.cube.bands and list(fitted.cube.bands),
         "sum_bands": sum_bands,
         "sum_time": sum_time,
         "intervals": intervals,
         "max_iterations": max_iterations,
     }
-    stored: xr.Dataset = Job("fit", VERSION, options, coords, fitted.arrays, source.origins).run(
-        plan, output, overwrite
+    job = Job("fit", VERSION, options, coords, fitted.arrays, source.origins)
+    stored = with_counts_type(
+        lambda counts_type: job.run(functools.partial(plan, counts_type), output, overwrite)
     )
     return FitResult(summaries.summary_of(stored), source, coords, whole_sky, fitted)
 
@@ -154,6 +155,7 @@ def fit_command(
     psf: Psf = None,
     likelihood: Likelihood = "poisson",
     exclude: Exclude = None,
+    ordering: Ordering = None,
     bands: Bands = None,
     sum_bands: SumBands = False,
     sum_time: SumTime = False,
@@ -182,6 +184,7 @@ def fit_command(
         likelihood=likelihood,
         psf=psf,
         exclude=exclude,
+        ordering=ordering,
         bands=bands,
         sum_bands=sum_bands,
         sum_time=sum_time,
@@ -204,4 +207,4 @@ def _templates(source: Source, per_band: bool = False) -> list[Component]:
 def _recorded(component: Component) -> str:
     """A user's class may have been edited since the last run, so its result is never reused."""
     own = type(component).__module__.startswith("skysift.")
-    return repr(component) if own else f"{component!r} {uuid.uuid4().hex}"
+    return " ".join([repr(component), *component.reads, *[uuid.uuid4().hex] * (not own)])

@@ -87,7 +87,7 @@ def measure(scene: Scene, peak: Peak, alone: bool) -> Blob:
 
 def blanked(scene: Scene, blob: Blob) -> Scene:
     """The scene with a source masked, so that the next one can be found."""
-    rows, columns = np.indices(scene.counts.shape)
+    rows, columns = np.arange(scene.counts.shape[0])[:, None], np.arange(scene.counts.shape[1])
     outside = ellipse_radius(columns - blob.x, rows - blob.y, blob.q, blob.pa) > 2 * blob.radius + 1
     return Scene(*(image * outside for image in scene))
 

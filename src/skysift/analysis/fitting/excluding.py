@@ -46,7 +46,9 @@ Exclude = Annotated[
 ]
 
 
-def without(observation: Observation, exclusions: Sequence[Any], source: Source) -> Observation:
+def without(
+    observation: Observation, exclusions: Sequence[Any], source: Source, ordering: str | None
+) -> Observation:
     """The observation with these pixels masked too."""
     if not exclusions:
         return observation
@@ -54,7 +56,7 @@ def without(observation: Observation, exclusions: Sequence[Any], source: Source)
 
     cube, maps = observation.cube, []
     for exclusion in exclusions:
-        array = _map(exclusion, source)
+        array = _map(exclusion, source, ordering)
         if summed := set(array.dims) - set(cube.sizes):
             raise InputError(
                 f"An exclusion differs along {summed.pop()}, which is summed. Give a single map."
@@ -66,7 +68,7 @@ def without(observation: Observation, exclusions: Sequence[Any], source: Source)
     )
 
 
-def _map(exclusion: Any, source: Source) -> Array:
+def _map(exclusion: Any, source: Source, ordering: str | None) -> Array:
     counts = source.arrays["counts"]
     if isinstance(exclusion, str):
         if cut := _CUT.fullmatch(exclusion):
@@ -79,7 +81,10 @@ def _map(exclusion: Any, source: Source) -> Array:
         from skysift.formats.maps import MapReader
 
         sizes = {dim: counts.sizes[dim] for dim in schema.in_order(counts.dims)}
-        return map_for_cube(exclusion, "exclude", source.coords, sizes, MapReader())
+        reader = MapReader(ordering=ordering)
+        array = map_for_cube(exclusion, "exclude", source.coords, sizes, reader)
+        reader.check_options()
+        return array
     if not isinstance(exclusion, xr.DataArray):
         values = exclusion if hasattr(exclusion, "__dask_graph__") else unmasked(exclusion)
         if not 0 < values.ndim <= len(counts.dims):

@@ -10,6 +10,7 @@ import numpy as np
 import xarray as xr
 
 from skysift.analysis.fitting.intervals import interval
+from skysift.analysis.fitting.output import cube_passes
 from skysift.analysis.fitting.problem import Problem, State, label
 from skysift.analysis.fitting.solving import free_keys
 from skysift.blocks import lazy
@@ -111,9 +112,7 @@ class FitResult:
     @cached_property
     def cube(self) -> xr.Dataset:
         """The counts with the fitted model and its components, ready for `scan`."""
-        from skysift.analysis.fitting.output import cube_passes
-
-        steps = cube_passes(self._whole, self._source, state_of(self._summary), {}, "float64")
+        steps = cube_passes(self._whole, self._source, state_of(self._summary), {}, None)
         maps = {name: values for step in steps for name, values in lazy.maps_of(step, "fit")[0].items()}
         return xr.Dataset(maps, self._coords.coords)
 
