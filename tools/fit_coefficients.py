@@ -96,6 +96,12 @@ def main():
     reach = mp.mpf("0.334")
     over_s = chebyshev(lambda s: eta(s) / s if abs(s) > 1e-20 else 2, -reach, reach, TOLERANCE)
     show("ETA", "eta/s, in s = (x - a)/(x + a), for |s| <= 1/3", over_s)
+
+    def bessel(u):
+        variance = 2 * (1 + u) / (1 - u) if u < 1 else mp.mpf(10) ** 30
+        return mp.besseli(0, variance) * mp.exp(-variance) * mp.sqrt(variance + 2)
+
+    show("BESSEL", "exp(-V) I0(V) sqrt(V + 2), in (V - 2)/(V + 2)", chebyshev(bessel, -1, 1, 1e-4))
     for k, taylor in enumerate(temme_taylor(8)):
 
         def term(s, taylor=taylor):

@@ -11,31 +11,51 @@ from skysift.import_hook import after_import
 from skysift.version import __version__
 
 if TYPE_CHECKING:
+    from skysift.analysis.background import background as background
+    from skysift.analysis.detect import detect as detect
+    from skysift.analysis.distribution import Distribution as Distribution
+    from skysift.analysis.fitting import fit as fit
+    from skysift.analysis.likelihood import nll as nll
+    from skysift.analysis.moments import moments as moments
+    from skysift.analysis.multiscale import multiscale as multiscale
     from skysift.analysis.scan import scan as scan
     from skysift.analysis.tails import log_pvalue as log_pvalue
     from skysift.analysis.tails import pvalue as pvalue
+    from skysift.analysis.tails import skellam_log_pvalue as skellam_log_pvalue
     from skysift.analysis.tails import threshold as threshold
+    from skysift.analysis.tails import to_sigma as to_sigma
+    from skysift.analysis.ts_map import ts_map as ts_map
     from skysift.blocks.source import open_cube as open_cube
+    from skysift.cluster.connecting import connect as connect
     from skysift.describing import info as info
+    from skysift.formats.events.binning import bin_events as bin_events
+    from skysift.formats.export import to_fits as to_fits
+    from skysift.formats.ingest import read_fits as read_fits
     from skysift.simulation import simulate as simulate
     from skysift.store.verifying import verify as verify
 
 _HOMES = {
+    "background": "analysis.background",
+    "bin_events": "formats.events.binning",
+    "connect": "cluster.connecting",
+    "detect": "analysis.detect",
+    "Distribution": "analysis.distribution",
+    "fit": "analysis.fitting",
     "info": "describing",
     "log_pvalue": "analysis.tails",
-    "connect": "cluster.connecting",
-    "Distribution": "analysis.distribution",
-    "bin_events": "formats.events.binning",
-    "fit": "analysis.fitting",
-    "nll": "analysis.likelihood",
-    "read_fits": "formats.ingest",
-    "to_fits": "formats.export",
     "moments": "analysis.moments",
+    "multiscale": "analysis.multiscale",
+    "nll": "analysis.likelihood",
     "open_cube": "blocks.source",
     "pvalue": "analysis.tails",
+    "read_fits": "formats.ingest",
     "scan": "analysis.scan",
     "simulate": "simulation",
+    "skellam_log_pvalue": "analysis.tails",
     "threshold": "analysis.tails",
+    "to_fits": "formats.export",
+    "to_sigma": "analysis.tails",
+    "ts_map": "analysis.ts_map",
     "verify": "store.verifying",
 }
 __all__ = ["DamageError", "InputError", "OptionError", "OutputError", "SkysiftError", "__version__"]

@@ -7,6 +7,11 @@ import xarray as xr
 import skysift
 
 if TYPE_CHECKING:
+    from astropy.coordinates import SkyCoord
+    from astropy.table import Table
+    from astropy.wcs import WCS
+
+if TYPE_CHECKING:
     pass
 
 
@@ -18,6 +23,22 @@ class Accessor:
     def scan(self, **options: Any) -> xr.Dataset:
         """Test each pixel's counts against the model. See `skysift.scan`."""
         return skysift.scan(self._dataset, **options)
+
+    def multiscale(self, **options: Any) -> xr.Dataset:
+        """Find structure at every scale. See `skysift.multiscale`."""
+        return skysift.multiscale(self._dataset, **options)
+
+    def ts_map(self, psf: Any, **options: Any) -> xr.Dataset:
+        """Fit a point source at every pixel. See `skysift.ts_map`."""
+        return skysift.ts_map(self._dataset, psf, **options)
+
+    def detect(self, **options: Any) -> "Table":
+        """List the sources that the model lacks. See `skysift.detect`."""
+        return skysift.detect(self._dataset, **options)
+
+    def background(self, **options: Any) -> xr.Dataset:
+        """Estimate a model from the counts. See `skysift.background`."""
+        return skysift.background(self._dataset, **options)
 
     def fit(self, *args: Any, **options: Any) -> Any:
         """Fit components to the counts. See `skysift.fit`."""

@@ -7,6 +7,7 @@ from skysift.blocks.source import Source
 from skysift.options import Option, PathLike, checked, path
 from skysift.sky.geometry import geometry_of
 from skysift.store.manifest import is_ours
+from skysift.store.reading import StoredArray
 
 
 @checked
@@ -25,8 +26,9 @@ def info(store: Annotated[PathLike, Option("A cube or a result.", path, "STORE")
                 "shape": list(a.shape),
                 "chunks": list(a.chunks or ()),
                 "dtype": str(a.layout.dtype),
-            }  # type: ignore[attr-defined]
+            }
             for name, a in source.arrays.items()
+            if isinstance(a, StoredArray)
         },
     }
     if "energy_min" in coords and "energy_max" in coords:

@@ -117,8 +117,12 @@ def path(value: Any) -> str:
 def items(value: Any) -> list[Any]:
     """The parts of a list, whether typed as text or given as a sequence."""
     if isinstance(value, str):
-        return [part for part in re.split(r"[\s,;]+", value.strip(" ()[]")) if part]
-    return list(value) if hasattr(value, "__iter__") and getattr(value, "ndim", 1) else [value]
+        return [
+            part
+            for part in re.split(r"[\s,;]+", re.sub(r"\s+([-:])\s+", r"\1", value.strip(" ()[]")))
+            if part
+        ]
+    return list(value) if hasattr(value, "__iter__") and getattr(value, "ndim", 1) > 0 else [value]
 
 
 def _bands(value: Any) -> list[int | slice]:

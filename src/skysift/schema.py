@@ -67,23 +67,52 @@ def check_variable(
         )
 
 
-def ambiguous_model(label: str, dim: str) -> InputError:
+def ambiguous_model(label: str, dim: str, name: str = "model") -> InputError:
     return InputError(
-        f"{label}: the model has no {dim} dimension, so it could be for each of the {PLURAL[dim]} or for "
-        f"their total. If it is the total, sum them all ({SUM_OPTION[dim]}). If it holds for each, "
-        "broadcast it: cube['model'] = cube.model.broadcast_like(cube.counts)."
+        f"{label}: {name} has no {dim} dimension, so it could be for each of the {PLURAL[dim]} or for their "
+        f"total. If the whole model is a total, sum them all ({SUM_OPTION[dim]}). If it holds for each, "
+        f"broadcast it: cube['{name}'] = cube['{name}'].broadcast_like(cube.counts)."
     )
+
+
+def check_components(label: str, dims: Mapping[str, Sequence[str]]) -> None:
+    """Refuse to add components of which only some have bands, or epochs."""
+    for dim in LEADING:
+        if 0 < len(lacking := [name for name in dims if dim not in dims[name]]) < len(dims):
+            raise ambiguous_model(label, dim, lacking[0])
+
+
+def check_not_joined(label: str, coords: xr.Dataset) -> None:
+    """xarray joins grids that differ by rounding, leaving pixels with counts or a model but not both."""
+    for dim, index in coords.indexes.items():
+        if index.dtype.kind == "f" and len(index) > 2:
+            steps = np.diff(np.sort(index.values))
+            if (
+                twins := (steps > 0)
+                & (steps < 1e-4 * np.quantile(steps, 0.75))
+                & (steps < 1e-6 * abs(index).max())
+            ).any():
+                value = np.sort(index.values)[twins.argmax()]
+                raise InputError(
+                    f"{label}: {dim} holds {value:g} twice, but for rounding, so its variables were on "
+                    "different grids and xarray joined them. Give them the same coordinate before "
+                    "combining them."
+                )
 
 
 def bad_value(label: str, variable: str, place: Mapping[str, int], value: float) -> InputError:
     where = " at " + ", ".join(f"{dim}={i}" for dim, i in place.items()) if place else ""
     shown = f"{value:.9g}" if float(f"{value:g}").is_integer() else f"{value:g}"
-    rule = (
-        "counts are whole numbers from 0 up. A rate, a smoothed map or a background-subtracted one is not "
-        "a count: use the raw counts"
-        if variable == "counts"
-        else f"expected counts are finite and not negative (down to {MODEL_NOISE:g} is read as 0). Mend the model"
-    )
+    if variable == "counts":
+        rule = (
+            "counts are whole numbers from 0 up. A rate, a smoothed map or a background-subtracted one is "
+            "not a count: use the raw counts"
+        )
+    else:
+        rule = (
+            f"expected counts are finite and not negative (down to {MODEL_NOISE:g} is read as 0). Mend the "
+            "model"
+        )
     return InputError(f"{label}: {variable} holds {shown}{where}, but {rule}, or mask such pixels.")
 
 
@@ -118,7 +147,7 @@ def check_disjoint(label: str, coords: xr.Dataset, dim: str) -> None:
 
 def summed_coords(coords: xr.Dataset, dims: Sequence[str]) -> xr.Dataset:
     """The coordinates left after a sum, with the range that it covers as scalars."""
-    spans = {}
+    spans: dict[str, xr.Variable] = {}
     for dim in dims:
         if _has_edges(coords, dim):
             low, high = coords[f"{dim}_min"].variable, coords[f"{dim}_max"].variable

@@ -70,8 +70,8 @@ def simulate(
     scale = min(180 / height, 360 / width)
     geometry = ImageGeometry.of(plain_wcs("galactic", "CAR", (height, width), scale, (0, 0)), (height, width))
     edges = np.geomspace(1, 100, sizes.get("energy", 1) + 1)
-    bands = (edges[:-1], edges[1:]) if "energy" in sizes else (edges[0], edges[1])
-    coords = geometry.coords() | band_coords(*bands, "GeV")
+    low, high = (edges[:-1], edges[1:]) if "energy" in sizes else (edges[0], edges[1])
+    coords = geometry.coords() | band_coords(low, high, "GeV")
     if "time" in sizes:
         coords["time"] = xr.Variable("time", np.arange(sizes["time"]))
     sky = _Sky(tiled_grid(sizes), seed, scale, _sources(seed, height, width, scale))

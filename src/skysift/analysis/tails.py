@@ -8,8 +8,10 @@ from numpy.typing import NDArray
 
 from skysift import schema
 from skysift.analysis.elementwise import elementwise
+from skysift.errors import InputError
+from skysift.kernels import skellam
 from skysift.kernels.pixel_test import log_cut
-from skysift.kernels.pixels import BadPixel, Pixels
+from skysift.kernels.pixels import MODEL_NOISE, BadPixel, Pixels
 from skysift.kernels.poisson import log_tail
 from skysift.options import Alpha, checked
 
@@ -34,6 +36,26 @@ def threshold(counts: Any, model: Any, alpha: Alpha = 1e-6) -> Any:
     return elementwise(functools.partial(_threshold, cut=log_cut(alpha / 2)), counts, model)
 
 
+def skellam_log_pvalue(k: Any, mean1: Any, mean2: Any) -> Any:
+    """Return ln min(P(K ≤ k), P(K ≥ k)) for K = N1 - N2, with Poisson counts of those means.
+
+    The error is below 1e-8·max(1, |ln p|) for means from 0 to 1e9. An impossible k gives -inf.
+    """
+    return elementwise(_skellam, k, mean1, mean2)
+
+
+def to_sigma(signed_logp: Any) -> Any:
+    """Return the Gaussian deviate whose one tail is p, with the sign of `signed_logp`; 0 where p > 1/2."""
+    return elementwise(_sigma, signed_logp)
+
+
+def _sigma(signed_logp: NDArray[Any], origin: dict[str, int]) -> NDArray[np.float64]:
+    from scipy.special import ndtri_exp
+
+    deviate = np.maximum(-ndtri_exp(-np.log(10) * np.abs(signed_logp, dtype=np.float64)), 0)
+    return np.asarray(np.copysign(deviate, signed_logp) + 0.0)
+
+
 def _log_pvalue(counts: NDArray[Any], model: NDArray[Any], origin: dict[str, int]) -> NDArray[np.float64]:
     try:
         return log_tail(Pixels(counts, model))
@@ -53,3 +75,19 @@ def _threshold(
     log_p = _log_pvalue(counts, model, origin)
     with np.errstate(invalid="ignore"):
         return np.where(log_p >= cut, 0.0, np.subtract(counts, np.maximum(model, 0), dtype=np.float64))
+
+
+def _skellam(
+    k: NDArray[Any], mean1: NDArray[Any], mean2: NDArray[Any], origin: dict[str, int]
+) -> NDArray[Any]:
+    with np.errstate(invalid="ignore"):
+        checks = [("k", k, "a whole number", (k != np.floor(k)) | (np.abs(k, dtype=np.float64) > 2.0**53))]
+    checks += [("a mean", m, "from 0 to 1e15", (m < MODEL_NOISE) | (m > 1e15)) for m in (mean1, mean2)]
+    for name, values, rule, bad in checks:
+        if (bad := bad & (values == values)).any():
+            first = np.unravel_index(np.argmax(bad), bad.shape)
+            place = ", ".join(
+                f"{dim}={start + i}" for (dim, start), i in zip(origin.items(), first, strict=True)
+            )
+            raise InputError(f"{name} must be {rule}, but is {values[first]:g}{place and ' at '}{place}.")
+    return skellam.log_tail(k, np.maximum(mean1, 0), np.maximum(mean2, 0))

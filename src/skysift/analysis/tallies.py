@@ -26,7 +26,8 @@ class Planes:
 
     @staticmethod
     def of(study: Study) -> "Planes":
-        sizes, labels = study.cube.sizes, {}
+        sizes = study.cube.sizes
+        labels: dict[str, list[dict[str, Any]]] = {}
         for dim in (dim for dim in LEADING if dim in sizes):
             numbers = study.cube.bands if dim == "energy" and study.cube.bands else range(sizes[dim])
             labels[dim] = [{_NUMBER[dim]: number} for number in numbers]
@@ -74,7 +75,7 @@ def totals_warnings(summary: dict[str, Any]) -> list[str]:
         return [f"The totals differ grossly: {totals}. {advice}"]
     found = []
     for dim, name in _NUMBER.items():
-        if numbers := [str(row[name]) for row in summary[PLURAL[dim]] if _differ(row)]:
+        if numbers := [str(row[name]) for row in summary.get(PLURAL[dim], ()) if _differ(row)]:
             listed = ", ".join(numbers[:12]) + (", …" if len(numbers) > 12 else "")
             found.append(f"The totals of counts and model differ grossly in {name} {listed}. {advice}")
     return found

@@ -120,6 +120,32 @@ class Sum(Derived):
         return total
 
 
+class Broadcast(Derived):
+    """An array repeated along the dimensions that it lacks."""
+
+    def __init__(self, array: Array, sizes: Mapping[str, int]) -> None:
+        super().__init__([array], sizes, array.dtype)
+        self.chunks = self.chunks if set(array.dims) == set(sizes) else None
+
+    def read(self, region: Region, cache: Cache) -> NDArray[Any]:
+        shape = [part.stop - part.start for part in self.slices(region)]
+        return np.broadcast_to(self.inputs[0].aligned(region, self.dims, cache), shape)
+
+
+class Constant(Array):
+    def __init__(self, value: float) -> None:
+        self._value, self.dims, self.shape, self.dtype = np.array(value), (), (), np.dtype(np.float64)
+
+    def read(self, region: Region, cache: Cache) -> NDArray[Any]:
+        return self._value
+
+    def touches(self, region: Region) -> Iterator[tuple[Array, Index]]:
+        return iter(())
+
+    def leaves(self) -> Iterator[Array]:
+        return iter(())
+
+
 def broadcast_sizes(arrays: Sequence[Array]) -> dict[str, int]:
     sizes = {dim: size for array in arrays for dim, size in array.sizes.items()}
     return {dim: sizes[dim] for dim in in_order(sizes)}

@@ -11,7 +11,7 @@ import xarray as xr
 from numpy.typing import NDArray
 
 from skysift import schema
-from skysift.blocks.arrays import Sum, Taken
+from skysift.blocks.arrays import Broadcast, Constant, Sum, Taken
 from skysift.blocks.grid import MOST_VOXELS, Grid, fit_grid
 from skysift.blocks.source import CubeLike, Source, check_structure, missing_variable
 from skysift.blocks.windows import Window
@@ -48,6 +48,10 @@ class Cube:
         chunked = self.summed and any(array.chunks for array in self.arrays.values())
         return fit_grid(self.sizes, self.arrays.values(), least, 3 * most if chunked else most)
 
+    def on_bands(self, array: Array) -> Array:
+        """An array of the input, on the bands that were chosen."""
+        return Taken(array, "energy", self.bands) if self.bands and "energy" in array.dims else array
+
     def pixels(self, region: Region, cache: Cache) -> Pixels:
         """A region's pixels. A kernel checks them as it loads them, so use them under `refusing`."""
         dims = tuple(dim for dim in self.summed if dim not in self.totalled)
@@ -66,8 +70,7 @@ class Cube:
         for piece in window.pieces:
             region = {dim: piece.source[dim] for dim in self.sizes}
             with self.refusing(region):
-                for target, values in zip(out, self.pixels(region, cache).cleaned(), strict=True):
-                    target[piece.target] = values  # type: ignore[index]
+                self.pixels(region, cache).place(out, piece.target)
         return out
 
     @contextlib.contextmanager
@@ -129,22 +132,34 @@ class Cube:
 
 
 def select(
-    cube: CubeLike | Source, bands: Any = None, sum_bands: bool = False, sum_time: bool = False
+    cube: CubeLike | Source,
+    bands: Any = None,
+    sum_bands: bool = False,
+    sum_time: bool = False,
+    template: bool = False,
 ) -> tuple[Source, Cube, xr.Dataset]:
-    """Check a cube, and choose its bands and sums. Also gives the input and the coordinates that are left."""
+    """Check a cube, and choose its bands and sums. Also gives the input and the coordinates that are left.
+
+    With `template` only the model's shape matters, so the exposure or 1 stands in for a missing one.
+    """
     source = cube if isinstance(cube, Source) else Source.of(cube)
     if "counts" not in source.arrays:
         raise missing_variable(source, "counts")
     check_structure(source)
-    arrays = {
+    arrays: dict[str, Array] = {
         name: source.arrays[name] for name in ("counts", "model", "mask", "exposure") if name in source.arrays
     }
     if "model" not in arrays:
-        if not (
-            parts := [array for name, array in source.arrays.items() if name.startswith(schema.COMPONENT)]
-        ):
+        parts = {name: array for name, array in source.arrays.items() if name.startswith(schema.COMPONENT)}
+        if parts:
+            schema.check_components(source.label, {name: array.dims for name, array in parts.items()})
+            arrays["model"] = Sum(list(parts.values()))
+        elif template:
+            arrays["model"] = arrays.get("exposure") or Constant(1.0)
+        else:
             raise missing_variable(source, "model")
-        arrays["model"] = Sum(parts)
+    if template:
+        arrays["model"] = Broadcast(arrays["model"], arrays["counts"].sizes)
     sizes = arrays["counts"].sizes
     coords = source.coords.drop_dims([dim for dim in source.coords.dims if dim not in sizes])
     wanted = {"time": sum_time, "energy": sum_bands}
@@ -172,7 +187,7 @@ def _band_numbers(label: str, bands: Sequence[int | slice], count: int | None) -
     chosen: set[int] = set()
     for part in bands:
         ends = [part] if isinstance(part, int) else [part.start or 0, (part.stop or 1) - 1]
-        picked = [] if not all(-count <= end < count for end in ends) else every[part]
+        picked: Any = [] if not all(-count <= end < count for end in ends) else every[part]
         if picked in ([], range(0)):
             raise OptionError(
                 f"{label} has bands 0 to {count - 1}, and `bands` reaches outside them or is empty."

@@ -72,7 +72,7 @@ def fit_grid(
     `least` gives sides that a block should not go below, so that a margin stays a small share of it.
     """
     chunked = [array for array in arrays if array.chunks and set(array.dims) & set(sizes)]
-    least = {dim: min((least or {}).get(dim, 1), size) for dim, size in sizes.items()}
+    least = {dim: min((least or {}).get(dim) or 1, size) for dim, size in sizes.items()}
     group = _covering(sizes, chunked) if chunked else dict(sizes)
     for dim in sizes:
         group[dim] = min(group[dim] * -(-least[dim] // group[dim]), sizes[dim])

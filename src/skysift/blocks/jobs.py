@@ -8,12 +8,11 @@ from typing import Any
 import xarray as xr
 
 from skysift.blocks import lazy, summaries
+from skysift.blocks.drivers import STAGES, Driver, StoredDriver
 from skysift.blocks.memory import TooLargeError
 from skysift.blocks.passes import Pass, Summary
-from skysift.blocks.scheduling import execute
 from skysift.blocks.source import Source
-from skysift.blocks.stored import BEGUN, StoreSink
-from skysift.blocks.tasks import Sink
+from skysift.blocks.stored import BEGUN
 from skysift.errors import InputError, SkysiftError
 from skysift.options import PathLike
 from skysift.store import writing
@@ -21,13 +20,13 @@ from skysift.store.arrays import Array
 from skysift.store.checksum import digest
 from skysift.store.coords import coords_digest, json_attrs
 from skysift.store.folder import Folder, without_credentials
-from skysift.store.manifest import FORMAT, RECORDS, ROOT
+from skysift.store.manifest import FORMAT, RECORDS
 from skysift.store.publishing import Destination
 from skysift.version import __version__
 
 Summarise = Callable[[Pass], Summary]
-Plan = Callable[[Summarise], Sequence[Pass]]
-"""Runs any passes that are needed only for their summaries, and returns those that make the maps."""
+Plan = Callable[[Driver], Sequence[Pass]]
+"""Runs any passes that must come first, and returns those that make the maps."""
 
 
 @dataclass(frozen=True)
@@ -61,33 +60,31 @@ class Job:
             return Source.of(destination.folder.path).dataset()
 
     def _lazily(self, plan: Plan) -> xr.Dataset:
-        results = [
-            lazy.maps_of(step, self.name) for step in plan(lambda step: execute(step, Sink(), self.name))
-        ]
+        results = [lazy.maps_of(step, self.name) for step in plan(Driver(self.name))]
         variables = {name: variable for maps, _ in results for name, variable in maps.items()}
         result = xr.Dataset(variables, self.coords.coords, self._attrs())
         summaries.attach(result, [summary for _, summary in results])
         return result
 
     def _fill(self, work: Folder, plan: Plan, recipe: str, identity: list[str | None]) -> None:
-        resuming = work.stamp(BEGUN) is not None or work.stamp(ROOT) is not None
-        work.write(BEGUN, b"")
-        steps = plan(lambda step: execute(step, StoreSink(work, step, resuming, write_maps=False), self.name))
+        driver = StoredDriver(self.name, work)
+        steps = plan(driver)
         summary: Summary = {}
         sizes: dict[str, int] = {}
         variables = {}
         for step in steps:
-            summary |= step.describe(execute(step, StoreSink(work, step, resuming), self.name))
+            summary |= step.describe(driver.write(step))
             sizes |= step.grid.sizes
             for name, variable in step.maps.items():
                 variables[name] = writing.describe_variable(
-                    variable, step.grid.sizes, step.grid.block_shape, self.coords
+                    variable, step.grid.sizes, step.grid.block_shape, self.coords.variables
                 )
         for leaf, before in zip(self._leaves(), identity, strict=True):
             if leaf.location is not None and leaf.identity() != before:
                 raise InputError(f"{leaf.location} changed while it was being read. Run the command again.")
         provenance = {"paths": list(dict.fromkeys(map(str, self._locations()))), "identity": digest(identity)}
         attrs = self._attrs() | {"skysift_input": json.dumps(provenance)} | summaries.as_attrs(summary, sizes)
+        (work / STAGES).clear()
         writing.finish(work, recipe, variables, self.coords, attrs)
         work.remove(BEGUN)
 

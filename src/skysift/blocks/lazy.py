@@ -41,7 +41,7 @@ def _graphs(step: Pass) -> tuple[dict[str, Any], Any]:
 
     # Blocks that cut up one stored chunk run together, so that it is decoded once.
     blocks: dict[Any, Any] = {shared: DataNode(shared, step)}
-    places = {}
+    places: dict[Index, Any] = {}
     for number, run in enumerate([[index] for index in indices] if inputs else grid.runs(1)):
         given = dask_chunks(step, run) if inputs else {}
         blocks[name, number] = Task((name, number), _run, TaskRef(shared), run, given)

@@ -86,18 +86,14 @@ class Pass(ABC):
 
 
 @dataclass(frozen=True, eq=False)
-class CubePass(Pass):
-    """A pass over counts and model."""
+class OverCube(Pass):
+    """A pass that reads counts and model."""
 
     cube: Cube
 
     def window(self, block: Block) -> Window | None:
         """What a block reads, if more than itself."""
         return None
-
-    @abstractmethod
-    def compute(self, block: Block, pixels: Pixels, out: Maps) -> Summary:
-        """The block function. A window's pixels are clean; a block's own are for a kernel to load."""
 
     @property
     def arrays(self) -> Iterable[Array]:
@@ -110,6 +106,18 @@ class CubePass(Pass):
     def reach(self, block: Block) -> int:
         return math.prod((self.window(block) or block).shape)
 
+    def parameters(self) -> dict[str, Any]:
+        return {**super().parameters(), "cube": [list(self.cube.arrays), self.cube.bands, self.cube.summed]}
+
+
+@dataclass(frozen=True, eq=False)
+class CubePass(OverCube):
+    """A pass whose blocks need nothing but their pixels."""
+
+    @abstractmethod
+    def compute(self, block: Block, pixels: Pixels, out: Maps) -> Summary:
+        """The block function. A window's pixels are clean; a block's own are for a kernel to load."""
+
     def run(self, block: Block, cache: Cache, out: Maps) -> Summary:
         window = self.window(block)
         with self.cube.refusing(block.region):
@@ -117,9 +125,6 @@ class CubePass(Pass):
                 self.cube.pixels(block.region, cache) if window is None else self.cube.window(window, cache)
             )
             return self.compute(block, pixels, out)
-
-    def parameters(self) -> dict[str, Any]:
-        return {**super().parameters(), "cube": [list(self.cube.arrays), self.cube.bands, self.cube.summed]}
 
 
 def _add(total: Any, part: Any) -> Any:

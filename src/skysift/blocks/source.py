@@ -71,6 +71,7 @@ def check_structure(source: Source) -> None:
     for name, array in source.arrays.items():
         if name in ("counts", "model", "mask", "exposure") or name.startswith(schema.COMPONENT):
             schema.check_variable(source.label, name, array.sizes, array.dtype, counts)
+    schema.check_not_joined(source.label, source.coords.drop_vars(schema.LEADING, errors="ignore"))
     for dim, size in source.coords.sizes.items():
         if counts.get(str(dim), size) != size:
             raise InputError(
@@ -81,7 +82,11 @@ def check_structure(source: Source) -> None:
 
 def missing_variable(source: Source, name: str) -> InputError:
     has = ", ".join(source.arrays) or "none"
-    way = "Add one with `skysift ingest --model`, or rename" if name == "model" else "Name a cube, or rename"
+    way = (
+        "Add one with `skysift ingest --model` or `skysift background`, or rename"
+        if name == "model"
+        else "Name a cube, or rename"
+    )
     return InputError(
         f"{source.label} has no variable '{name}' (it has {has}). {way} the one that holds the {name}."
     )
@@ -149,9 +154,8 @@ class _Indexable:
         self.array, self.shape, self.dtype, self.ndim = array, array.shape, array.dtype, len(array.shape)
 
     def __getitem__(self, key: tuple[int | slice, ...]) -> NDArray[Any]:
-        picked = [
-            range(size)[part] for size, part in itertools.zip_longest(self.shape, key, fillvalue=slice(None))
-        ]  # type: ignore[call-overload, arg-type]
+        pairs: Any = itertools.zip_longest(self.shape, key, fillvalue=slice(None))
+        picked = [range(size)[part] for size, part in pairs]
         runs = [range(part, part + 1) if isinstance(part, int) else part for part in picked]
         if not all(runs):
             return np.empty([len(part) for part in picked if isinstance(part, range)], self.dtype)

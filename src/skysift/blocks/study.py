@@ -8,47 +8,70 @@ from typing import Any
 import numpy as np
 import xarray as xr
 
+from skysift import schema
 from skysift.blocks import lazy
 from skysift.blocks.arrays import DaskArray
 from skysift.blocks.cube import Cube, select
+from skysift.blocks.drivers import Driver
 from skysift.blocks.grid import Block
-from skysift.blocks.jobs import Job, Summarise
+from skysift.blocks.jobs import Job
 from skysift.blocks.passes import CubePass, Maps, Pass, Summary
+from skysift.blocks.source import Source
 from skysift.kernels.pixels import Pixels
 from skysift.schema import Variable
-
-_SELECTION = ("bands", "sum_bands", "sum_time")
 
 
 @dataclass(frozen=True)
 class Study:
     """What an analysis works with."""
 
+    source: Source
+    unsummed: Cube  # the same, but that Dask never takes its sums
     cube: Cube
     coords: xr.Dataset
-    summarise: Summarise  # runs a pass now, on whichever driver is in use, for its merged summary
+    summarise: Driver  # runs a pass now, for its merged summary; or with `stage`, for its maps
 
 
 def analyse(
-    name: str, version: int, arguments: Mapping[str, Any], plan: Callable[[Study], Sequence[Pass]]
+    name: str,
+    version: int,
+    arguments: Mapping[str, Any],
+    plan: Callable[[Study], Sequence[Pass]],
+    **form: Any,
 ) -> xr.Dataset:
-    """Run an analysis, given all the arguments of its public function.
+    """Run an analysis that makes maps, given all the arguments of its public function.
 
-    `plan` may run passes for their summaries, and returns those that make the maps.
+    `plan` may run passes for their summaries, and returns those that make the maps. `form` takes
+    `inputs`, other arrays that they read; `joint`, if they combine the bands; and `template`, as in `select`.
     """
-    source, cube, coords = select(arguments["cube"], *(arguments.get(key) for key in _SELECTION))
+    source, cube, coords = _select(arguments, form.get("template", False))
     options = {key: value for key, value in arguments.items() if key not in ("cube", "output", "overwrite")}
     if cube.bands is not None:
         options["bands"] = list(cube.bands)
-    job = Job(name, version, options, coords, list(cube.arrays.values()), source.origins)
-    ready = _summed_by_dask(cube)
+    kept = schema.summed_coords(coords, ["energy"]) if form.get("joint") else coords
+    job = Job(name, version, options, kept, [*cube.arrays.values(), *form.get("inputs", ())], source.origins)
     return job.run(
-        lambda summarise: plan(Study(ready, coords, summarise)), arguments["output"], arguments["overwrite"]
+        lambda summarise: plan(Study(source, cube, summed_by_dask(cube), coords, summarise)),
+        arguments["output"],
+        arguments["overwrite"],
     )
 
 
+def observe(name: str, arguments: Mapping[str, Any]) -> Study:
+    """The study of an analysis that makes no maps."""
+    source, cube, coords = _select(arguments, False)
+    return Study(source, cube, summed_by_dask(cube), coords, Driver(name))
+
+
+def _select(arguments: Mapping[str, Any], template: bool) -> tuple[Source, Cube, xr.Dataset]:
+    sums = bool(arguments.get("sum_bands")), bool(arguments.get("sum_time"))
+    return select(arguments["cube"], arguments.get("bands"), *sums, template=template)
+
+
 @dataclass(frozen=True, eq=False)
-class _Clean(CubePass):
+class Clean(CubePass):
+    """Checked and summed counts and model, with NaN in the model where masked."""
+
     @property
     def maps(self) -> Mapping[str, Variable]:
         return dict.fromkeys(("counts", "model"), Variable("float64"))
@@ -59,12 +82,12 @@ class _Clean(CubePass):
         return {}
 
 
-def _summed_by_dask(cube: Cube) -> Cube:
+def summed_by_dask(cube: Cube) -> Cube:
     """A task holds all its Dask chunks at once, so a sum of many must be Dask's own tree of sums."""
     dims = [dim for dim in cube.summed if dim not in cube.totalled]
     if not dims or not any(isinstance(leaf, DaskArray) for a in cube.arrays.values() for leaf in a.leaves()):
         return cube
     planes = dataclasses.replace(cube, summed=cube.totalled)
-    maps, _ = lazy.maps_of(_Clean(planes.grid(), planes), "sum")
+    maps, _ = lazy.maps_of(Clean(planes.grid(), planes), "sum")
     sums = {name: DaskArray(values.sum(dims, skipna=True, min_count=1)) for name, values in maps.items()}
     return Cube(cube.label, dict(sums))

@@ -44,7 +44,8 @@ class MemorySink(Sink):
         self.maps = {name: np.empty(step.grid.shape, variable.dtype) for name, variable in step.maps.items()}
 
     def _views(self, block: Block) -> Maps:
-        return {name: array[(*block.region.values(), ...)] for name, array in self.maps.items()}
+        key: Any = (*block.region.values(), ...)
+        return {name: array[key] for name, array in self.maps.items()}
 
     def room(self, block: Block, spare: Maps) -> Maps:
         return {

@@ -20,6 +20,7 @@ class Command:
     purpose: str
     printer: str = "printing:totals"  # a function in this package
     computes: bool = True
+    needs_output: bool = True
 
 
 COMMANDS = {
@@ -28,8 +29,17 @@ COMMANDS = {
     "ingest": Command("skysift:read_fits", "Make a cube from FITS images, HEALPix maps or .npy."),
     "bin": Command("skysift:bin_events", "Make a cube from event lists.", "printing_events:binned"),
     "scan": Command("skysift:scan", "Test each pixel's counts against the model.", "printing:scan"),
+    "multiscale": Command("skysift:multiscale", "Find structure at every scale.", "printing:multiscale"),
+    "ts-map": Command("skysift:ts_map", "Fit a point source at every pixel."),
+    "detect": Command(
+        "skysift:detect", "List the sources that the model lacks.", "printing:detect", needs_output=False
+    ),
+    "background": Command("skysift:background", "Estimate a model from the counts."),
     "fit": Command(
-        "skysift.analysis.fitting:fit_command", "Fit the model to the counts.", "printing_fit:fit"
+        "skysift.analysis.fitting:fit_command",
+        "Fit the model to the counts.",
+        "printing_fit:fit",
+        needs_output=False,
     ),
     "moments": Command("skysift:moments", "Map the moments of a cube along one dimension."),
     "export": Command("skysift:to_fits", "Write a cube or a result as FITS.", computes=False),
@@ -42,7 +52,9 @@ def build(name: str) -> click.Command:
     command = COMMANDS[name]
     function = pkgutil.resolve_name(command.function)
     options = declared(function)
-    parameters = [_parameter(parameter, option) for parameter, option in options.values()]
+    parameters = [
+        _parameter(parameter, option, command.needs_output) for parameter, option in options.values()
+    ]
     parameters += [
         click.Option(["--json", "as_json"], is_flag=True, help="Print the summary alone, as JSON."),
         click.Option(["--quiet", "-q"], is_flag=True, help="Show no progress and no table."),
@@ -63,7 +75,7 @@ def build(name: str) -> click.Command:
             if command.computes and not quiet and sys.stderr.isatty():
                 stack.enter_context(printing.progress_bars())
             result = function(**{key: value for key, value in given.items() if value not in (None, ())})
-        summary = result if isinstance(result, dict) else result.skysift.summary()
+        summary = printing.summary_of(result)
         for warning in summary.get("warnings", ()):
             click.echo(f"Warning: {warning}", err=True)
         if as_json:
@@ -86,7 +98,7 @@ def _is_argument(parameter: inspect.Parameter, option: Option) -> bool:
     return parameter.kind != parameter.KEYWORD_ONLY and not option.named
 
 
-def _parameter(parameter: inspect.Parameter, option: Option) -> click.Parameter:
+def _parameter(parameter: inspect.Parameter, option: Option, needs_output: bool) -> click.Parameter:
     """Values stay text: the function parses them, as it does for Python."""
     required = parameter.default is parameter.empty
     if _is_argument(parameter, option):
@@ -99,7 +111,7 @@ def _parameter(parameter: inspect.Parameter, option: Option) -> click.Parameter:
     if option.parse is flag:
         return click.Option(names, is_flag=True, help=option.help)
     if parameter.name == "output":
-        names, required = ["-o", *names], True
+        names, required = ["-o", *names], needs_output
     default = parameter.default
     shown = ",".join(map(str, default)) if isinstance(default, tuple) else default
     text = option.help + ("" if shown in (None, "", parameter.empty) else f"  [default: {shown}]")

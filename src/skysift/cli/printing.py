@@ -12,6 +12,29 @@ from skysift.store.folder import without_credentials
 _MOST_ROWS = 60
 
 
+def summary_of(result: Any) -> dict[str, Any]:
+    """Of a Dataset, of a source table, or given as it is."""
+    if not hasattr(result, "colnames"):
+        return result if isinstance(result, dict) else result.skysift.summary()
+    wanted = (
+        "time",
+        "x",
+        "y",
+        "cell",
+        "ra",
+        "dec",
+        "glon",
+        "glat",
+        "excess",
+        "significance",
+        "match_name",
+        "match_distance",
+    )
+    names = [name for name in wanted if name in result.colnames]
+    strongest = [{name: row[name].item() for name in names} for row in result[:20]]
+    return {**result.meta["summary"], "strongest": strongest}
+
+
 def strict(value: Any) -> Any:
     """JSON has no NaN or infinity."""
     if isinstance(value, dict):
@@ -84,7 +107,7 @@ def totals(summary: Mapping[str, Any]) -> None:
         {
             k: v
             for k, v in summary.items()
-            if k != "warnings" and not (isinstance(v, list) and any(isinstance(i, dict) for i in v))
+            if k != "warnings" and not (isinstance(v, list) and (not v or isinstance(v[0], dict | list)))
         }
     )
 
@@ -105,10 +128,10 @@ def scan(summary: Mapping[str, Any]) -> None:
         ["", *(c.removesuffix("_total") for c in columns)],
         ([name, *(row[c] for c in columns)] for name, row in rows),
     )
-    click.echo(
-        f"{summary['rejected']:,} of {summary['tested']:,} pixels reject the model at alpha = "
-        f"{summary['alpha']:g}."
-    )
+    counted = f"{summary['rejected']:,} of {summary['tested']:,}"
+    click.echo(f"{counted} pixels reject the model, with p below {summary['p_cut']:.3g}.")
+    if "expected_false" in summary:
+        click.echo(f"A true model would give {summary['expected_false']:,.4g} on average.")
 
 
 def _plane(row: Mapping[str, Any]) -> str:
@@ -116,7 +139,32 @@ def _plane(row: Mapping[str, Any]) -> str:
         return f"epoch {row['epoch']}"
     if row.get("energy_min") is None or row.get("energy_max") is None:
         return f"band {row['band']}"
-    return f"band {row['band']}: {row['energy_min']:.4g} to {row['energy_max']:.4g} {row.get('energy_units', '')}".strip()
+    return "band {band}: {energy_min:.4g} to {energy_max:.4g} ".format(**row) + row.get("energy_units", "")
+
+
+def multiscale(summary: Mapping[str, Any]) -> None:
+    rows = [(f"level {row['level']}", row) for row in summary["levels"]] + [("smooth", summary["smooth"])]
+    columns = ("scale_pixels", "scale_deg", "tested", "kept")
+    table(
+        ["", "pixels", "degrees", "tested", "kept"],
+        ([name, *(row[c] for c in columns)] for name, row in rows),
+    )
+    chance = summary["tested"] * summary["alpha"]
+    click.echo(
+        f"{summary['kept']:,} coefficients were kept; a true model gives at most {chance:,.3g} on average."
+    )
+
+
+def detect(summary: Mapping[str, Any]) -> None:
+    if rows := summary["strongest"]:
+        table(
+            list(rows[0]),
+            ([f"{v:.4f}" if k in ("ra", "dec", "glon", "glat") else v for k, v in r.items()] for r in rows),
+        )
+    click.echo(
+        f"{summary['sources']:,} sources. A true model gives at most {summary['expected_false']:.2g} on "
+        "average."
+    )
 
 
 def info(described: Mapping[str, Any]) -> None:

@@ -119,7 +119,7 @@ def stack(maps: Sequence[SkyMap], dim: str, dated: bool = True) -> SkyMap:
 
 
 def _joined(parts: Sequence[Axis | None], dim: str, size: int) -> Axis:
-    known = [part.in_units(parts[0] and parts[0].units) for part in parts if part is not None]
+    known = [part.in_units(parts[0].units if parts[0] else None) for part in parts if part is not None]
     if len(known) < len(parts) or len({part.units for part in known}) > 1:
         return Axis(dim, size)
     columns = [[getattr(part, key) for part in known] for key in ("low", "high", "points")]

@@ -1,29 +1,65 @@
 """The pass that copies one variable into a cube, refusing impossible values."""
 
 import dataclasses
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+import xarray as xr
 from numpy.typing import NDArray
 
 from skysift import schema
-from skysift.blocks.grid import Block, Grid, tiled_grid
+from skysift.blocks.arrays import DaskArray
+from skysift.blocks.grid import Block, Grid, fit_grid, tiled_grid
 from skysift.blocks.passes import Maps, Pass, Summary
 from skysift.errors import InputError
+from skysift.formats.derived import Usable
 from skysift.kernels.pixels import BadPixel, Pixels
 from skysift.schema import Variable
 from skysift.store.arrays import Array, Cache
+from skysift.store.reading import StoredArray
 
 
 class TooManyCounts(InputError):
     """A count does not fit the type that it is to be stored as."""
 
 
+def with_counts_type(run: Callable[[str], xr.Dataset]) -> xr.Dataset:
+    """Run a job that stores counts in 32 bits, or again in 64 if one does not fit."""
+    try:
+        return run("int32")
+    except TooManyCounts:
+        return run("int64")
+
+
+def copy_passes(
+    arrays: Mapping[str, Array], labels: Mapping[str, str], units: str | None, counts_type: str | None
+) -> list["Copy"]:
+    """`units` are the exposure's. Without `counts_type` the copy is lazy, and masked counts stay NaN."""
+    limits = [arrays[name] for name in ("mask", "exposure") if name in arrays]
+    steps = []
+    for name, array in arrays.items():
+        variable = schema.VARIABLES.get(name, schema.VARIABLES["model"])
+        if name == "counts":
+            dtype = counts_type or (
+                "float64" if array.dtype.kind == "f" else np.result_type(array.dtype, np.int32).name
+            )
+        else:  # float32 where that loses nothing
+            dtype = "bool" if name == "mask" else np.result_type(array.dtype, np.float32).name
+        attrs = {**variable.attrs, **({"units": str(units)} if name == "exposure" and units else {})}
+        use = Usable(limits) if limits and name not in ("mask", "exposure") else None
+        grid = copy_grid(array, together=name == "mask" or "cell" in array.dims)
+        steps.append(Copy(grid, name, labels[name], Variable(dtype, attrs, variable.shuffle), array, use))
+    return steps
+
+
 def copy_grid(array: Array, together: bool) -> Grid:
     """`together` runs all planes of a tile in one task, for input that is laid out, or cached, by pixel."""
-    grid = tiled_grid({dim: array.sizes[dim] for dim in schema.in_order(array.dims)})
+    sizes = {dim: array.sizes[dim] for dim in schema.in_order(array.dims)}
+    if any(isinstance(leaf, StoredArray | DaskArray) for leaf in array.leaves()):  # a cube keeps its chunks
+        return fit_grid(sizes, [array])
+    grid = tiled_grid(sizes)
     group = [
         count if together and dim not in schema.SPATIAL else 1
         for dim, count in zip(grid.dims, grid.counts, strict=True)

@@ -146,9 +146,13 @@ class _Write(Pass):
         return (self.array,)
 
     @property
+    def lists_pixels(self) -> bool:
+        return not (self.healpix and self.healpix.in_order_all_sky)
+
+    @property
     def row(self) -> np.dtype[Any]:
         """Of a HEALPix table."""
-        pixel = [] if self.healpix and self.healpix.in_order_all_sky else [("PIX", ">i8")]
+        pixel = [("PIX", ">i8")] if self.lists_pixels else []
         return np.dtype([*pixel, ("values", self.dtype, (math.prod(self.grid.shape[:-1]),))])
 
     @property
@@ -162,7 +166,7 @@ class _Write(Pass):
             return []
         if not self.healpix:
             return ["BLANK"]
-        return [f"TNULL{len(self.row) + i}" for i in range(self.row["values"].shape[0])]
+        return [f"TNULL{1 + self.lists_pixels + i}" for i in range(self.row["values"].shape[0])]
 
     def header(self, primary: bool) -> fits.Header:
         if self.healpix is None:
@@ -171,7 +175,7 @@ class _Write(Pass):
             ).header
             header.update({f"NAXIS{i}": size for i, size in enumerate(reversed(self.grid.shape), 1)})
             return header
-        columns = [fits.Column("PIX", "K")] if len(self.row) > 1 else []
+        columns = [fits.Column("PIX", "K")] if self.lists_pixels else []
         columns += [
             fits.Column(f"CHANNEL{i}", _FORMS[self.dtype[1:]]) for i in range(self.row["values"].shape[0])
         ]
@@ -180,8 +184,8 @@ class _Write(Pass):
             NAXIS2=self.grid.shape[-1], PIXTYPE="HEALPIX", ORDERING="NESTED", NSIDE=nside, HPX_CONV="GADF"
         )
         header.update(ORDER=nside.bit_length() - 1, FIRSTPIX=0, LASTPIX=12 * nside**2 - 1)
-        header.update(INDXSCHM="EXPLICIT", OBJECT="PARTIAL") if len(self.row) > 1 else header.update(
-            INDXSCHM="IMPLICIT", OBJECT="FULLSKY"
+        header["INDXSCHM"], header["OBJECT"] = (
+            ("EXPLICIT", "PARTIAL") if self.lists_pixels else ("IMPLICIT", "FULLSKY")
         )
         if self.healpix.frame_name:
             header["COORDSYS"] = COORDSYS[self.healpix.frame_name]
@@ -196,10 +200,10 @@ class _Write(Pass):
             if self.healpix:
                 rows = np.empty(block.shape[-1], self.row)
                 rows["values"] = values.reshape(-1, len(rows)).T
-                if len(self.row) > 1:
+                if self.lists_pixels:
                     rows["PIX"] = self.healpix.numbers(block.region["cell"])
                 file.seek(self.offset + corner[-1] * rows.itemsize)
-                file.write(rows)
+                file.write(rows.data)
             else:
                 for plane in np.ndindex(values.shape[:-2]):
                     place = np.add(corner, (*plane, 0, 0)[: len(corner)])
@@ -207,7 +211,7 @@ class _Write(Pass):
                         self.offset
                         + int(np.ravel_multi_index(tuple(place), self.grid.shape)) * values.itemsize
                     )
-                    file.write(values[plane])
+                    file.write(values[plane].data)
         return {"blanks": int(blank.sum())}
 
 
@@ -218,7 +222,7 @@ def _link_bands(
     coords: xr.Dataset,
     tables: dict[Any, fits.BinTableHDU],
 ) -> None:
-    """Describe the other axes in a table of the gamma-astro-data-formats kind, whose first axis varies fastest."""
+    """Describe the other axes in a gamma-astro-data-formats table, whose first axis varies fastest."""
     axes = [Axis.from_coords(coords, dim, size) for dim, size in reversed(sizes.items())]
     if not axes and "energy_min" in coords and not coords["energy_min"].dims:
         axes = [Axis.from_coords(coords, "energy", 1)]

@@ -1,6 +1,7 @@
 """The headers of a FITS file, checked against its length, and its HDUs by name or number."""
 
 import contextlib
+import errno
 import os
 import warnings
 from collections.abc import Iterator
@@ -132,7 +133,11 @@ def _reading(label: str) -> Iterator[None]:
     except (SkysiftError, MemoryError):
         raise
     except Exception as error:  # astropy raises many kinds for a garbled file
-        if isinstance(error, OSError) and error.errno not in (None, 22):
+        if isinstance(error, OSError) and error.errno == errno.EINVAL:  # a seek beyond any file's end
+            raise InputError(
+                f"{label}: a header claims data that the file does not hold. Fetch it again."
+            ) from None
+        if isinstance(error, OSError) and error.errno:
             raise
         cause = f"{type(error).__name__}: {str(error)[:150]}"
         raise InputError(

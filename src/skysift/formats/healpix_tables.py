@@ -17,7 +17,7 @@ from skysift.errors import InputError
 from skysift.formats.files import FileArray
 from skysift.formats.hdus import Hdu
 from skysift.formats.raw import Bytes, column_values
-from skysift.sky.healpix import Cells, check_nside, disc, numbers
+from skysift.sky.healpix import Cells, check_nside, disc, nside_of, numbers
 from skysift.store.arrays import Cache, Region
 
 INDEX_COLUMNS = ("PIX", "PIXEL", "IPIX", "HPX", "HPXID", "HEALPIX")
@@ -110,7 +110,9 @@ class CellArray(FileArray):
 
     def read(self, region: Region, cache: Cache) -> NDArray[Any]:
         *leading, span = self.slices(region)
-        planes = np.arange(math.prod(self.shape[:-1])).reshape(self.shape[:-1])[(*leading, ...)]
+        planes: Any = np.asarray(
+            np.arange(math.prod(self.shape[:-1])).reshape(self.shape[:-1])[tuple(leading)]
+        )
         rows = [self._values.take(plane, self._cells[span]) for plane in planes.flat]
         return np.stack(rows).reshape(*planes.shape, -1)
 
@@ -138,11 +140,6 @@ def from_array(label: str, values: Bytes, ring: bool) -> Dense:
         for index in np.ndindex(*leading)
     ]
     return Dense(planes, check_nside(label, nside), ring, range(pixels))
-
-
-def nside_of(pixels: int) -> int | None:
-    nside = math.isqrt(pixels // 12)
-    return nside if pixels and 12 * nside**2 == pixels else None
 
 
 def value_columns(hdu: Hdu) -> list[list[int]]:

@@ -7,7 +7,6 @@ import warnings
 from collections.abc import Mapping, Sequence
 from typing import Annotated, Any
 
-import numpy as np
 import xarray as xr
 
 from skysift.blocks.arrays import Sum
@@ -16,7 +15,7 @@ from skysift.blocks.jobs import Job, Summarise
 from skysift.errors import InputError, OptionError
 from skysift.formats.assembling import read_counts, read_like
 from skysift.formats.axes import Axis
-from skysift.formats.copying import Copy, TooManyCounts, copy_grid
+from skysift.formats.copying import Copy, copy_passes, with_counts_type
 from skysift.formats.derived import OnSky, Usable
 from skysift.formats.edges import EnergyEdges
 from skysift.formats.files import Scratch
@@ -24,8 +23,8 @@ from skysift.formats.maps import ROLES, MapReader, SkyMap, is_map
 from skysift.formats.matching import same_bins
 from skysift.formats.naming import expand, src_list
 from skysift.options import Option, Output, Overwrite, PathLike, checked, choice, path
-from skysift.schema import COMPONENT, LEADING, VARIABLES, Variable, ambiguous_model
-from skysift.sky.healpix import HealpixGeometry, parse_frame
+from skysift.schema import COMPONENT, check_components
+from skysift.sky.healpix import parse_frame
 from skysift.sky.image import ImageGeometry
 from skysift.store.arrays import Array
 
@@ -108,10 +107,9 @@ def read_fits(
         job = Job(
             "ingest", VERSION, options, xr.Dataset(coords=coords), [found.array for found in arrays.values()]
         )
-        try:
-            return job.run(lambda summarise: _passes(arrays, "int32", output, summarise), output, overwrite)
-        except TooManyCounts:
-            return job.run(lambda summarise: _passes(arrays, "int64", output, summarise), output, overwrite)
+        return with_counts_type(
+            lambda dtype: job.run(lambda driver: _passes(arrays, output and dtype, driver), output, overwrite)
+        )
     finally:
         if output is not None:
             reader.scratch.close()
@@ -222,36 +220,21 @@ def _model_parts(reader: MapReader, texts: list[str], counts: SkyMap, dim: str) 
                 f"{part.label} is in {part.units}, but a model is in counts per pixel.", stacklevel=2
             )
     if parts and "model" not in parts:
-        for axis in LEADING:
-            if len({axis in part.array.dims for part in parts.values()}) > 1:
-                raise ambiguous_model(next(p.label for p in parts.values() if axis not in p.array.dims), axis)
+        check_components("--model", {name: part.array.dims for name, part in parts.items()})
         parts["model"] = SkyMap(
             "the sum of the models", counts.geometry, array=Sum([part.array for part in parts.values()])
         )
     return parts
 
 
-def _passes(
-    variables: dict[str, SkyMap], counts_type: str, output: PathLike | None, summarise: Summarise
-) -> list[Copy]:
-    limits = [variables[name].array for name in ("mask", "exposure") if name in variables]
-    steps = []
-    for name, found in variables.items():
-        variable = VARIABLES.get(name, VARIABLES["model"])
-        if name == "counts":
-            dtype = counts_type if output is not None or found.array.dtype.kind != "f" else "float64"
-        else:  # float32 where that loses nothing
-            dtype = "bool" if name == "mask" else np.result_type(found.array.dtype, np.float32).name
-        attrs = {
-            **variable.attrs,
-            **({"units": str(found.units)} if name == "exposure" and found.units else {}),
-        }
-        grid = copy_grid(found.array, together=name == "mask" or isinstance(found.geometry, HealpixGeometry))
-        use = Usable(limits) if limits and name not in ("mask", "exposure") else None
-        steps.append(
-            Copy(grid, name, found.label, Variable(dtype, attrs, variable.shuffle), found.array, use)
-        )
-    if output is None:
+def _passes(variables: dict[str, SkyMap], counts_type: Any, summarise: Summarise) -> list[Copy]:
+    arrays, labels = (
+        {name: getattr(found, key) for name, found in variables.items()} for key in ("array", "label")
+    )
+    steps = copy_passes(
+        arrays, labels, variables["exposure"].units if "exposure" in variables else None, counts_type
+    )
+    if counts_type is None:
         for step in steps:  # a bad file is refused now, not at some later use
             summarise(step)
     return steps

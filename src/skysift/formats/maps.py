@@ -16,7 +16,7 @@ from skysift.formats.naming import Src
 from skysift.formats.raw import Bytes, ImageArray, column_values, image_values, npy_values
 from skysift.formats.sky_headers import image_axes, image_geometry
 from skysift.sky.geometry import Geometry
-from skysift.sky.healpix import HealpixGeometry, check_nside, frame_name
+from skysift.sky.healpix import HealpixGeometry, check_nside, frame_name, nside_of
 from skysift.sky.image import ImageGeometry
 from skysift.store.arrays import Array
 
@@ -112,13 +112,13 @@ class MapReader:
         return ordering == "ring"
 
     def _healpix(self, label: str, hdu: Hdu | None, nside: int, cells: Any) -> HealpixGeometry:
-        stated = hdu and frame_name(str(hdu.get("COORDSYS", "SKYCOORD", default="")))
+        stated = frame_name(str(hdu.get("COORDSYS", "SKYCOORD", default=""))) if hdu else None
         return HealpixGeometry(nside, self._stated("frame", label, stated), cells)
 
     def _array(self, file: InputFile, like: Geometry | None) -> SkyMap:
         shape = npy_values(file).shape
         # An image may be 768 pixels wide, but is then not just a few rows high.
-        suspect = tables.nside_of(shape[-1]) and (len(shape) == 1 or 32 * shape[-2] <= shape[-1])
+        suspect = nside_of(shape[-1]) and (len(shape) == 1 or 32 * shape[-2] <= shape[-1])
         healpix = (
             isinstance(like, HealpixGeometry)
             if like

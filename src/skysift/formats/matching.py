@@ -1,4 +1,4 @@
-"""Put a map on the grid and bands of the counts, or say how it differs. Nothing is ever resampled on the sky."""
+"""Put a map on the grid and bands of the counts, or say how it differs. The sky is never resampled."""
 
 import dataclasses
 
@@ -78,8 +78,9 @@ def same_bins(axis: Axis, other: Axis) -> bool:
 def _other_bins(found: SkyMap, axis: Axis, counts: Layout, theirs: Axis | None) -> InputError:
     what = PLURAL.get(axis.name, f"{axis.name} bins")
     return InputError(
-        f"{found.label} and {counts.label} have different {what}: {axis.in_units(theirs and theirs.units)} "
-        f"against {theirs or 'none'}. Make both with the same {what}."
+        f"{found.label} and {counts.label} have different {what}: "
+        f"{axis.in_units(theirs.units if theirs else None)} against {theirs or 'none'}. Make both with the "
+        f"same {what}."
     )
 
 
@@ -105,12 +106,12 @@ def _image_difference(own: ImageGeometry, grid: ImageGeometry) -> str | None:
         return None
     a, b = own.wcs(), grid.wcs()
     types = f"{'/'.join(a.wcs.ctype)} against {'/'.join(b.wcs.ctype)}"
-    if a.has_celestial != b.has_celestial:
+    if own.on_sky != grid.on_sky:
         return f"the axes are {types}"
     offset = _largest_offset(own, grid)
     if offset <= PIXEL_TOLERANCE:
         return None
-    if a.has_celestial and (
+    if own.on_sky and (
         own.frame().name != grid.frame().name or not own.frame().is_equivalent_frame(grid.frame())
     ):
         names = [f"{g.frame().name} {getattr(g.frame(), 'equinox', '')}".strip() for g in (own, grid)]
@@ -132,7 +133,7 @@ def _largest_offset(own: ImageGeometry, grid: ImageGeometry) -> float:
     """In pixels, over a lattice that spans the image."""
     x, y = np.meshgrid(*(np.linspace(0, size - 1, 12) for size in (len(own.columns), len(own.rows))))
     a, b = own.wcs(), grid.wcs()
-    if not a.has_celestial:
+    if not own.on_sky:
         return float(np.abs(np.array(b.wcs_world2pix(*a.wcs_pix2world(x, y, 0), 0)) - [x, y]).max())
     points = [
         SkyCoord(

@@ -134,7 +134,7 @@ def column_values(hdu: Hdu, number: int, unseen: bool = False) -> Bytes:
         raise InputError(
             f"{hdu}: column {hdu.columns[number]} has the format {form}, not numbers. Name another."
         )
-    scaling = Scaling.of(hdu, *(f"{key}{number + 1}" for key in ("TSCAL", "TZERO", "TNULL")), unseen=unseen)  # type: ignore[misc]
+    scaling = Scaling.of(hdu, f"TSCAL{number + 1}", f"TZERO{number + 1}", f"TNULL{number + 1}", unseen)
     shape, strides = (hdu.get("NAXIS2"), math.prod(field.shape)), (hdu.get("NAXIS1"), field.base.itemsize)
     if form.endswith("L"):
         return Bytes(hdu.file, hdu.offset + offset, np.dtype("u1"), shape, strides, _Logical())

@@ -57,7 +57,7 @@ def writing_file(output: PathLike, overwrite: bool, inputs: Iterable[Folder] = (
 
 
 def _is_ours(target: Folder) -> bool:
-    """Every file that we write names us near its start, as its creator."""
+    """Our files name their creator near the start. A CSV table is known by its columns."""
     import fsspec
 
     with fsspec.open(target.path, "rb") if "://" in target.path else open(target.path, "rb") as file:
@@ -66,5 +66,5 @@ def _is_ours(target: Folder) -> bool:
         head = zlib.decompressobj(wbits=31).decompress(head, _HEAD)
     return any(
         mark.format(CREATOR).encode() in head
-        for mark in ("CREATOR = '{}", "creator: {}", 'name="creator" value="{}')
+        for mark in ("CREATOR = '{}", "creator: {}", 'name="creator" value="{}', ",model,excess,significance")
     )

@@ -9,7 +9,7 @@ from astropy.wcs import WCS
 
 from skysift.errors import InputError
 from skysift.formats.hdus import Hdu
-from skysift.sky.image import ImageGeometry
+from skysift.sky.image import ImageGeometry, move_reference
 
 _LONGITUDE = re.compile(r"RA(-|$)|.LON|..LN", re.IGNORECASE)
 _LATITUDE = re.compile(r"DEC(-|$)|.LAT|..LT", re.IGNORECASE)
@@ -69,12 +69,13 @@ def _parse(hdu: Hdu, header: fits.Header, shape: tuple[int, int]) -> WCS:
         with warnings.catch_warnings(action="ignore"):
             wcs = WCS(header, naxis=2)
             wcs.wcs.set()
-            if celestial:
-                # A map that runs from 0° to 360° of its reference point would else be half off the sky.
-                wcs.wcs.cylfix(np.array(shape[::-1], np.int32))
             if not np.isfinite(determinant := np.linalg.det(wcs.pixel_scale_matrix)) or not determinant:
                 raise ValueError("its pixels have no size")
     except (ValueError, KeyError, MemoryError, TypeError) as error:
         cause = " ".join(str(error).split("\n")[1::2]) or str(error)
         raise InputError(f"{hdu}: its WCS is not valid ({cause.strip(' .')}). Mend the header.") from None
+    # A map that runs from 0° to 360° past its reference point would else be half off the sky.
+    ends = (np.array([1, shape[1]]) - wcs.wcs.crpix[0]) * wcs.pixel_scale_matrix[0, 0]
+    if celestial and abs(ends).max() > 180:
+        move_reference(wcs, (shape[1] - 1) / 2)
     return wcs

@@ -66,5 +66,5 @@ def _cache_folder(module: str) -> str | None:
 def _source(module: str) -> str:
     """A digest of a kernel module and of those that it imports."""
     text = Path(str(sys.modules[module].__file__)).read_text(encoding="utf-8")
-    imported = re.findall(r"^from (skysift\.kernels\.\w+) import", text, flags=re.MULTILINE)
+    imported = re.findall(r"^from (skysift\.kernels\.[\w.]+) import", text, flags=re.MULTILINE)
     return hashlib.sha256("".join([text, *map(_source, imported)]).encode()).hexdigest()

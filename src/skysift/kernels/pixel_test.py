@@ -62,7 +62,7 @@ def _write(
         residual[i] = 0.0 if abs(signed[i]) <= -cut else n[i] - mean[i]
         unmasked = mean[i] == mean[i]
         tested += int(unmasked)
-        excess += int(signed[i] > -cut)
+        excess += int(signed[i] > max(-cut, 0.0))
         deficit += int(signed[i] < cut)
         unmodelled += int(signed[i] == np.inf)
         counts_total += n[i]

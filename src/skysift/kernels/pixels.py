@@ -61,6 +61,15 @@ class Pixels(NamedTuple):
         self.add_to(counts, model, used)
         return counts, model, used
 
+    def place(self, window: "Pixels", target: tuple[slice, ...]) -> None:
+        """Store the cleaned pixels in a part of contiguous float64 arrays. Its last axis must run forward."""
+        shape = window.counts.shape
+        starts = np.arange(0, window.counts.size, shape[-1]).reshape(shape[:-1])[target[:-1]] + (
+            target[-1].start or 0
+        )
+        flat = (np.asarray(array).reshape(-1) for array in window)
+        self.run(_place, np.ravel(starts), self.counts.shape[-1], *flat)
+
     def totals(self) -> tuple[float, float]:
         """Check the pixels, and sum the counts and the model of those that are not masked."""
         sums = np.zeros(2)
@@ -76,7 +85,7 @@ class Pixels(NamedTuple):
 def _column(array: NDArray[Any]) -> Column:
     dtype = array.dtype.newbyteorder("=")
     dtype = dtype if dtype in _TYPES else np.dtype(np.float64)
-    raw = np.require(array, dtype, "CA").reshape(-1).view(np.uint8)
+    raw = np.require(array, dtype, ["C", "A"]).reshape(-1).view(np.uint8)
     raw.flags.writeable = False  # numba would compile again for a writable one
     return Column(raw, _TYPES.index(dtype), dtype.itemsize)
 
@@ -184,3 +193,20 @@ def nansum(values: Floats, size: int) -> float:
     for i in range(size):
         total += values[i] if values[i] == values[i] else 0.0
     return total
+
+
+@kernel
+def _place(
+    pixels: Any, starts: Any, width: int, counts: Floats, model: Floats, used: NDArray[np.bool_]
+) -> int:
+    for row in range(starts.size):
+        for column in range(0, width, TILE):
+            at, size = starts[row] + column, min(TILE, width - column)
+            mean, unmasked = model[at : at + size], used[at : at + size]
+            bad = load_tile(pixels, row * width + column, size, counts[at : at + size], mean)
+            if bad >= 0:
+                return bad
+            for i in range(size):
+                unmasked[i] = mean[i] == mean[i]
+                mean[i] = mean[i] if mean[i] == mean[i] else 0.0
+    return -1

@@ -12,12 +12,12 @@ from astropy.wcs.utils import proj_plane_pixel_scales
 from skysift.errors import InputError, OptionError
 from skysift.sky.geometry import sky_of
 from skysift.sky.healpix import HealpixGeometry, disc
-from skysift.sky.image import ImageGeometry
+from skysift.sky.image import ImageGeometry, move_reference
 from skysift.sky.marker import SKY
 
 
 def cutout(cube: xr.Dataset, position: SkyCoord, size: Any) -> xr.Dataset:
-    """A box of `size`, one angle or (height, width), cut at the image's edge. On HEALPix, a disc that wide."""
+    """A box of `size`, an angle or (height, width), cut at the edge. On HEALPix, a disc that wide."""
     geometry = sky_of(cube)
     height, width = _degrees(size)
     if not isinstance(position, SkyCoord) or not position.isscalar:
@@ -52,23 +52,14 @@ def _box(
         range(start := math.ceil(c - side / 2), start + side) for c, side in zip(centre, sides, strict=True)
     )
     part, across = cube.isel(y=slice(max(rows.start, 0), max(rows.stop, 0))), len(geometry.columns)
-    if (
-        not geometry.edges().wraps
-        or len(columns) >= across
-        or 0 <= columns.start <= across - len(columns)
-        or wcs.wcs.crval[1]
-    ):
-        return part.isel(
-            x=slice(None)
-            if geometry.edges().wraps and len(columns) >= across
-            else slice(max(columns.start, 0), max(columns.stop, 0))
-        )
+    wraps, parent = geometry.edges().wraps, geometry.parent_wcs()
+    if wraps and len(columns) >= across:
+        return part
     # Over the seam the pixel numbers run on, and the reference point moves to keep them on the projection.
     numbers = geometry.columns.start + np.asarray(columns) * geometry.columns.step
-    parent = geometry.parent_wcs()
-    shift = numbers[len(numbers) // 2] + 1 - parent.wcs.crpix[0]
-    parent.wcs.crval = [(parent.wcs.crval[0] + shift * parent.pixel_scale_matrix[0, 0]) % 360, 0]
-    parent.wcs.crpix = parent.wcs.crpix + np.array([shift, 0])
+    inside = 0 <= columns.start <= across - len(columns)
+    if inside or not wraps or not move_reference(parent, numbers[len(numbers) // 2]):
+        return part.isel(x=slice(max(columns.start, 0), max(columns.stop, 0)))
     moved = ImageGeometry.of(parent, (0, 0)).coords()[SKY]
     return part.isel(x=np.asarray(columns) % across).assign_coords({"x": numbers, SKY: moved})
 

@@ -1,5 +1,6 @@
 """The geometry of a HEALPix map: NESTED pixel numbers of all or part of the sky."""
 
+import math
 from dataclasses import dataclass
 from typing import Any
 
@@ -98,7 +99,22 @@ def parse_frame(value: Any) -> str:
 
 
 def disc(nside: int, lon: float, lat: float, radius: float) -> NDArray[np.int64]:
-    """The sorted NESTED pixels whose centres lie within a radius of a point, all in degrees."""
-    sky, centre = astropy_healpix.HEALPix(nside, "nested"), (lon * u.deg, lat * u.deg)
-    near = np.sort(sky.cone_search_lonlat(*centre, min(radius, 180) * u.deg))
-    return near[angular_separation(*sky.healpix_to_lonlat(near), *centre) <= radius * u.deg]
+    """The sorted NESTED pixels whose centres lie within a radius of a point, all in degrees.
+
+    Only pixels on the rim are split further. astropy-healpix's cone search takes minutes for a large disc.
+    """
+    rim, inside = np.arange(12), []
+    for level in (1 << order for order in range(nside.bit_length())):
+        centres = astropy_healpix.healpix_to_lonlat(rim, level, order="nested")
+        beyond = angular_separation(*centres, lon * u.deg, lat * u.deg).to_value(u.deg) - radius
+        reach = 0 if level == nside else 70 / level  # no corner is that far from its pixel's centre
+        children = (nside // level) ** 2
+        if (whole := rim[beyond <= -reach]).size:
+            inside.append((whole[:, None] * children + np.arange(children)).ravel())
+        rim = (rim[np.abs(beyond) <= reach, None] * 4 + np.arange(4)).ravel()
+    return np.sort(np.concatenate([rim[:0], *inside]))
+
+
+def nside_of(pixels: int) -> int | None:
+    nside = math.isqrt(pixels // 12)
+    return nside if pixels and 12 * nside**2 == pixels else None

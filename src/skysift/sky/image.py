@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 import xarray as xr
-from astropy.coordinates import SkyCoord
+from astropy.coordinates import BarycentricMeanEcliptic, SkyCoord, Supergalactic
 from astropy.io import fits
 from astropy.wcs import WCS, WCSHDO_P17, Sip, WCSHDO_safe
 from astropy.wcs.utils import proj_plane_pixel_scales, wcs_to_celestial_frame
@@ -38,7 +38,7 @@ class ImageGeometry:
 
     @property
     def on_sky(self) -> bool:
-        return bool(self.header) and self.parent_wcs().has_celestial
+        return bool(self.header) and self.frame() is not None
 
     def coords(self) -> dict[str, xr.Variable]:
         pixels = {"y": self.rows, "x": self.columns}
@@ -95,7 +95,14 @@ class ImageGeometry:
         return Edges(True, pole(0), pole(len(self.rows) - 1))
 
     def frame(self) -> Any:
-        return wcs_to_celestial_frame(self.parent_wcs())
+        """astropy's frame, or None if the axes are not on the sky."""
+        wcs = self.parent_wcs()
+        wcs.wcs.set()
+        if wcs.wcs.lngtyp == "ELON":  # astropy would take it for ICRS
+            return BarycentricMeanEcliptic(equinox=f"J{wcs.wcs.equinox if wcs.wcs.equinox > 0 else 2000}")
+        if wcs.wcs.lngtyp not in ("RA", "GLON"):
+            return {"SLON": Supergalactic()}.get(wcs.wcs.lngtyp)
+        return wcs_to_celestial_frame(wcs)
 
     def lonlat(self, x: ArrayLike, y: ArrayLike) -> tuple[NDArray[np.float64], NDArray[np.float64]]:
         """Degrees in the image's frame, at the parent's pixel numbers; NaN off the sky."""
@@ -123,18 +130,37 @@ def wcs_header(wcs: WCS) -> fits.Header:
         return wcs.to_header(relax=WCSHDO_safe | WCSHDO_P17 | WCSHDO_SIP)
 
 
+def move_reference(wcs: WCS, column: float) -> bool:
+    """Slide an upright cylindrical map's reference point along the equator, if it has one there."""
+    (step, skew_x), (skew_y, _) = wcs.pixel_scale_matrix
+    if (
+        wcs.wcs.lng
+        or wcs.wcs.ctype[0][-3:] not in ("CAR", "CEA", "MER")
+        or wcs.wcs.crval[1]
+        or skew_x
+        or skew_y
+    ):
+        return False
+    wcs.wcs.crval = [(wcs.wcs.crval[0] + (column + 1 - wcs.wcs.crpix[0]) * step) % 360, 0]
+    wcs.wcs.crpix = [column + 1, wcs.wcs.crpix[1]]
+    wcs.wcs.set()
+    return True
+
+
 def plain_wcs(
     frame: str, projection: str, shape: tuple[int, int], scale: float, centre: tuple[float, float]
 ) -> WCS:
     """Square pixels of `scale` degrees around a centre, with north up and longitude rising to the left."""
     wcs = WCS(naxis=2)
-    axes = ("GLON", "GLAT") if frame == "galactic" else ("RA--", "DEC-")
+    axes = {"galactic": ("GLON", "GLAT"), "barycentricmeanecliptic": ("ELON", "ELAT")}.get(
+        frame, ("RA--", "DEC-")
+    )
     wcs.wcs.ctype = [f"{axis}-{projection}" for axis in axes]
     wcs.wcs.cunit = ["deg", "deg"]
     wcs.wcs.crpix = [(shape[1] + 1) / 2, (shape[0] + 1) / 2]
     wcs.wcs.cdelt = [-scale, scale]
     wcs.wcs.crval = centre
-    if frame != "galactic":
+    if axes[0] == "RA--":
         wcs.wcs.radesys = frame.upper()
     wcs.wcs.set()
     return wcs

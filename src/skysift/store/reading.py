@@ -28,7 +28,7 @@ class StoredArray(ChunkedArray):
         self.dims, self.shape, self.chunks = form.dims, form.shape, form.chunks
         self.edges = regular_edges(form.shape, form.chunks)
         self.strict = ours and form.checksummed  # we write every chunk, so none may be missing
-        self._run = run
+        self._ours, self._run = ours, run
         self._decode = Decoder.of(form.attrs) if form.dtype.kind != "O" else np.asarray
         self.dtype = self._decode.dtype(form.dtype) if isinstance(self._decode, Decoder) else form.dtype
 
@@ -41,6 +41,8 @@ class StoredArray(ChunkedArray):
 
     def load(self, index: Index, cache: Cache) -> NDArray[Any]:
         if self.layout.codecs is None:
+            if self._ours and self.location.stamp(self.key(index)) is None:
+                raise self._damage(index, "missing")
             corner = [i * size for i, size in zip(index, self.chunks, strict=True)]
             slices = tuple(
                 slice(start, start + size) for start, size in zip(corner, self.chunks, strict=True)
@@ -116,9 +118,10 @@ def open_store(folder: Folder) -> Store:
         raise DamageError(f"{folder}: {key} is {fault}. {REMEDY}")
 
     def metadata(prefix: str, old_name: str) -> Any:
-        if (found := document(prefix + ROOT)) is None and (found := document(prefix + old_name)) is not None:
-            found["attributes"] = document(prefix + ".zattrs") or {}
-        return found
+        if (found := document(prefix + ROOT)) is not None:
+            return found
+        old = document(prefix + old_name)
+        return old and {**old, "attributes": document(prefix + ".zattrs") or {}}
 
     if (root := metadata("", ".zgroup")) is None or root.get("node_type") == "array":
         raise _not_a_store(folder)
@@ -130,7 +133,7 @@ def open_store(folder: Folder) -> Store:
             try:
                 form = layout.parse(found)
                 arrays[name] = StoredArray(
-                    folder, name, form, f"{name}/{ROOT}" in files, listed and listed["run"]
+                    folder, name, form, f"{name}/{ROOT}" in files, (listed or {}).get("run")
                 )
             except (KeyError, TypeError, ValueError) as error:
                 raise DamageError(

@@ -32,12 +32,12 @@ def write_chunk(
 
 
 def describe_variable(
-    variable: Variable, sizes: Mapping[str, int], chunks: Index, coords: xr.Dataset
+    variable: Variable, sizes: Mapping[str, int], chunks: Index, coords: Mapping[Any, xr.Variable]
 ) -> dict[str, Any]:
     attrs = json_attrs(variable.attrs)
     if np.dtype(variable.dtype).kind == "i":
         attrs["_FillValue"] = variable.fill
-    if attached := [n for n, v in coords.variables.items() if v.dims != (n,) and set(v.dims) <= set(sizes)]:
+    if attached := [n for n, v in coords.items() if v.dims != (n,) and set(v.dims) <= set(sizes)]:
         attrs["coordinates"] = " ".join(map(str, attached))
     return layout.describe(sizes, chunks, variable, attrs)
 

@@ -8,12 +8,10 @@ import warnings
 from typing import Any
 
 import astropy.units as u
-import astropy_healpix
 import numpy as np
 import xarray as xr
-from astropy.coordinates import Angle, SkyCoord, angular_separation
+from astropy.coordinates import Angle, SkyCoord
 from astropy.wcs import PRJ_CODES
-from numpy.typing import NDArray
 
 from skysift.blocks.source import Source
 from skysift.errors import InputError, OptionError
@@ -25,7 +23,7 @@ from skysift.formats.naming import expand
 from skysift.options import PathLike, items
 from skysift.schema import LEADING, PLURAL, show_sizes
 from skysift.sky.geometry import geometry_of
-from skysift.sky.healpix import HealpixGeometry, check_nside
+from skysift.sky.healpix import HealpixGeometry, check_nside, disc
 from skysift.sky.image import ImageGeometry, plain_wcs
 from skysift.store.folder import Folder
 
@@ -39,7 +37,6 @@ _WHOLE_SKY = {
     "AIT": (math.degrees(32**0.5), math.degrees(8**0.5)),
     "MOL": (math.degrees(32**0.5), math.degrees(8**0.5)),
 }
-_ECLIPTIC = "barycentricmeanecliptic"
 
 
 def angles(value: Any) -> tuple[float, ...]:
@@ -118,14 +115,11 @@ def _image(center: Any, width: Any, pixel_size: Any, projection: str | None, fra
     columns, rows = (math.ceil(min(sides[i] / pixel_size[0], 1e18) * (1 - 1e-12)) for i in (0, -1))
     _check_size({"y": rows, "x": columns})
     try:
-        named = "icrs" if frame == _ECLIPTIC else frame
-        wcs = plain_wcs(named, projection, (rows, columns), pixel_size[0], center or (0, 0))
+        wcs = plain_wcs(frame, projection, (rows, columns), pixel_size[0], center or (0, 0))
     except ValueError:
         raise OptionError(
             f"The projection {projection} needs parameters. Use --like with a map in it."
         ) from None
-    if frame == _ECLIPTIC:
-        wcs.wcs.ctype = [f"ELON-{projection}", f"ELAT-{projection}"]
     return ImageGeometry.of(wcs, (rows, columns))
 
 
@@ -137,26 +131,9 @@ def _healpix(center: Any, width: Any, nside: int, frame: str) -> HealpixGeometry
             f"A part of the HEALPix sphere may have {MOST_LISTED_CELLS:,} pixels. Lower --nside or --width, "
             "or bin the whole sky."
         )
-    if not (cells := _disc(nside, center[0], center[1], width[0] / 2)).size:
+    if not (cells := disc(nside, center[0], center[1], width[0] / 2)).size:
         raise OptionError("No pixel has its centre within --width. Raise that, or --nside.")
     return HealpixGeometry(nside, frame, cells)
-
-
-def _disc(nside: int, lon: float, lat: float, radius: float) -> NDArray[np.int64]:
-    """The sorted NESTED pixels whose centres lie within a radius of a point, all in degrees.
-
-    Only pixels on the rim are split further. astropy-healpix's cone search takes minutes for a large disc.
-    """
-    rim, inside = np.arange(12), []
-    for level in (1 << order for order in range(nside.bit_length())):
-        centres = astropy_healpix.healpix_to_lonlat(rim, level, order="nested")
-        beyond = angular_separation(*centres, lon * u.deg, lat * u.deg).to_value(u.deg) - radius
-        reach = 0 if level == nside else 70 / level  # no corner is that far from its pixel's centre
-        children = (nside // level) ** 2
-        if (whole := rim[beyond <= -reach]).size:
-            inside.append((whole[:, None] * children + np.arange(children)).ravel())
-        rim = (rim[np.abs(beyond) <= reach, None] * 4 + np.arange(4)).ravel()
-    return np.sort(np.concatenate([rim[:0], *inside]))
 
 
 def grid_like(like: xr.Dataset | PathLike, frame: str | None) -> tuple[Layout, tuple[Folder, ...]]:

@@ -1,0 +1,110 @@
+"""The rows that blocks found, as a table with sky positions and units."""
+
+from typing import Any
+
+import numpy as np
+import xarray as xr
+from astropy.coordinates import SkyCoord
+from astropy.table import Column, Table
+
+from skysift.blocks.passes import Summary
+from skysift.sky.geometry import Geometry
+from skysift.sky.healpix import HealpixGeometry
+from skysift.sky.scales import pixel_degrees
+
+_MEANINGS = {
+    "x": ("pix", "column, from 0"),
+    "y": ("pix", "row, from 0"),
+    "cell": (None, "NESTED HEALPix pixel of the peak"),
+    "ra": ("deg", "right ascension, ICRS"),
+    "dec": ("deg", "declination, ICRS"),
+    "glon": ("deg", "Galactic longitude"),
+    "glat": ("deg", "Galactic latitude"),
+    "position_err": ("deg", "1 sigma error along one axis"),
+    "counts": ("count", "counts in the aperture, or in the PSF's 68% radius"),
+    "model": ("count", "model in the same pixels"),
+    "excess": ("count", "counts - model"),
+    "significance": (None, "Gaussian sigma of one test"),
+    "signed_logp": (None, "-log10 p"),
+    "ts": (None, "test statistic"),
+    "amplitude": ("count", "source counts"),
+    "amplitude_err": ("count", "its error"),
+    "flux": (None, "photon flux"),
+    "flux_err": (None, "its error"),
+}
+
+
+def source_table(
+    found: Summary,
+    geometry: Geometry,
+    coords: xr.Dataset,
+    dims: tuple[str, ...],
+    in_pixels: bool,
+    flux_units: str | None,
+) -> Table:
+    rows = {name: np.array(found["rows"].get(name, []), float) for name in found["columns"]}
+    pixel = np.array(found["rows"].get("pixel", []), np.int64)
+    position = np.reshape(np.array(found["rows"].get("position", []), float), (-1, 3))
+    columns = _positions(geometry, pixel, position, in_pixels)
+
+    # Photons are known only to their pixel, and a centroid's own bias is a small part of one.
+    scale = pixel_degrees(geometry) or 1.0
+    errors = np.array(found["rows"].get("error", []), float)
+    errors = errors if in_pixels else np.degrees(errors) / scale
+    errors = np.sqrt(errors**2 + 1 / (12 * np.maximum(rows["counts"], 1)) + 0.01**2)
+    columns["position_err"] = errors * scale
+    columns |= {"counts": rows.pop("counts").astype(np.int64), "model": (model := rows.pop("model"))}
+    columns |= {"excess": columns["counts"] - model, **rows}
+
+    table = Table()
+    for name, values in columns.items():
+        units, meaning = _MEANINGS[name]
+        units = (
+            flux_units
+            if name.startswith("flux")
+            else "pix"
+            if name == "position_err" and not pixel_degrees(geometry)
+            else units
+        )
+        table[name] = Column(values, unit=units, description=meaning)
+    planes = [np.array(found["rows"].get(dim, []), np.int64) for dim in dims if dim not in geometry.sizes]
+    for dim, index in zip(dims, planes, strict=False):
+        labels = coords[dim].values[index] if dim in coords else index
+        units = coords[dim].attrs.get("units") if dim in coords else None
+        table[dim] = Column(
+            labels if labels.dtype.kind in "iuf" else labels.astype(str), unit="d" if units == "MJD" else None
+        )
+        table[dim].description = f"the cube's {dim} coordinate" + (f", in {units}" if units else "")
+        if dim == "time":
+            table["epoch"] = Column(index, description="position along time, from 0")
+    return table[
+        np.lexsort(
+            (pixel, *planes[::-1], -columns["excess"].round(3), -columns["significance"].astype(np.float32))
+        )
+    ]
+
+
+def _positions(geometry: Geometry, pixel: Any, position: Any, in_pixels: bool) -> dict[str, Any]:
+    lon, lat = np.degrees(
+        [np.arctan2(position[:, 1], position[:, 0]), np.arctan2(position[:, 2], np.hypot(*position[:, :2].T))]
+    )
+    if isinstance(geometry, HealpixGeometry):
+        cells = geometry.cells
+        columns = {"cell": cells.start + pixel if isinstance(cells, range) else cells[pixel]}
+    else:
+        x, y = position[:, 0], position[:, 1]
+        x, y = (
+            geometry.columns.start + geometry.columns.step * x,
+            geometry.rows.start + geometry.rows.step * y,
+        )
+        if not in_pixels and len(pixel):
+            wcs = geometry.parent_wcs()
+            x, y = wcs.all_world2pix(*((lat, lon) if wcs.wcs.lng else (lon, lat)), 0, quiet=True)
+        elif geometry.on_sky and len(pixel):
+            lon, lat = geometry.lonlat(x, y)
+        columns = {"x": x, "y": y}
+    if geometry.on_sky:
+        sky = SkyCoord(lon, lat, unit="deg", frame=geometry.frame())
+        icrs, galactic = sky.icrs, sky.galactic
+        columns |= {"ra": icrs.ra.deg, "dec": icrs.dec.deg, "glon": galactic.l.deg, "glat": galactic.b.deg}
+    return columns

@@ -1,0 +1,151 @@
+"""Neighbours in an image whose discs depend on the row at most: a small field, or plate carrée."""
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from skysift.blocks.grid import Block
+from skysift.blocks.nearby.patch import TOLERANCE, Indices, Neighbourhood, Patch
+from skysift.blocks.windows import with_margin
+from skysift.kernels.discs import row_sums
+from skysift.kernels.pixels import Floats
+from skysift.kernels.source_fit import fit_image
+from skysift.sky.edges import Edges
+from skysift.sky.image import ImageGeometry
+from skysift.sky.lengths import Length
+from skysift.sky.scales import vectors_at
+from skysift.store.arrays import Region
+
+
+@dataclass(frozen=True)
+class Parallels:
+    """The rows of a plate carrée map, in radians."""
+
+    first: float  # latitude
+    step: float
+    column: float  # in longitude
+
+
+@dataclass(frozen=True, eq=False)
+class Rows(Neighbourhood):
+    geometry: ImageGeometry
+    edges: Edges
+    shape: Parallels | Floats | None  # of angles: by row, by one metric, or not known
+    box: tuple[int, int] | None = None  # half the size of a PSF image, in place of `reach`
+
+    def stencil(self, radius: Length, rows: range) -> tuple[Indices, Indices]:
+        """For a disc on each of these rows: the first and last column of each of its own, from the centre."""
+        height, width = self.geometry.sizes.values()
+        size = radius.value * TOLERANCE
+        if isinstance(self.shape, Parallels) and not radius.in_pixels:
+            size = math.radians(min(size, 180))
+            reach = min(int(size / abs(self.shape.step)), height - 1)
+            own = np.clip(rows, 0, height - 1)[:, None]
+            other = own + np.arange(-reach, reach + 1)
+            here, there = (self.shape.first + self.shape.step * row for row in (own, other))
+            room = (math.sin(size / 2) ** 2 if size < math.pi else 2) - np.sin(
+                (there - here) / 2
+            ) ** 2  # the haversine formula
+            share = room / np.maximum(np.cos(here) * np.cos(there), 1e-300)
+            half = np.where(
+                share >= 1, width, 2 * np.arcsin(np.sqrt(share.clip(0, 1))) / self.shape.column
+            ).astype(np.int64)
+            half = np.where((room < 0) | (other < 0) | (other >= height), -1, half)
+            low, high = -half, half
+        else:
+            (xx, xy), (_, yy) = np.eye(2) if radius.in_pixels else np.asarray(self.shape)
+            reach = min(int(size * math.sqrt(xx / (xx * yy - xy**2))), height - 1)
+            dy = np.arange(-reach, reach + 1)
+            root = np.sqrt(np.maximum((xy * dy) ** 2 - xx * (yy * dy**2 - size**2), 0))
+            ends = np.ceil((-xy * dy - root) / xx), np.floor((-xy * dy + root) / xx)
+            low, high = (np.tile(end.clip(-width, width).astype(np.int64), (len(rows), 1)) for end in ends)
+        if self.edges.wraps:  # once around at most
+            return np.maximum(low, -((width - 1) // 2)), np.minimum(high, width // 2)
+        return np.maximum(low, 1 - width), np.minimum(high, width - 1)
+
+    def extent(self, radius: Length | None, rows: range) -> tuple[int, int]:
+        if radius is None:
+            return 0, 0
+        low, high = self.stencil(radius, rows if isinstance(self.shape, Parallels) else range(1))
+        return low.shape[1] // 2, int(max(-low.min(), high.max(), 0))
+
+    def _patch(self, region: Region) -> Patch:
+        return _RowPatch(self, region)
+
+    def _least(self) -> dict[str, int]:
+        middle = range(len(self.geometry.rows) // 2, len(self.geometry.rows) // 2 + 1)
+        rows, columns = np.add(
+            self.box or self.extent(self.reach, middle), self.extent(self.halo, middle)
+        ).tolist()
+        # Near a pole a disc spans every column, so whole rows cost no more to read.
+        whole = self.edges.wraps and len(self.geometry.columns) <= 8192 and not self.reach.in_pixels
+        return {
+            "y": min(6 * rows, 1500),
+            "x": len(self.geometry.columns) if whole else min(6 * columns, 1500),
+        }
+
+
+class _RowPatch(Patch):
+    def __init__(self, rows: Rows, region: Region) -> None:
+        self._rows, ys, xs = rows, region["y"], region["x"]
+        # One pixel more, as the halo's true distances may be 1% off the stencil's.
+        halo = rows.extent(rows.halo and rows.halo * 1.01, range(ys.start, ys.stop))
+        self._halo = halo = (halo[0] + 1, halo[1] + 1) if rows.halo else halo
+        self._targets = range(ys.start - halo[0], ys.stop + halo[0])
+        self._reach = reach = rows.box or rows.extent(rows.reach, self._targets)
+        margin = halo[0] + reach[0], halo[1] + reach[1]
+        self._corner = ys.start - margin[0], xs.start - margin[1]
+        # An angle reaches over a pole along the rows; only distance on the grid needs the mirrored rows.
+        edges = rows.edges if rows.reach.in_pixels else Edges(rows.edges.wraps)
+        self.sky = with_margin(Block((), dict(region)), rows.geometry.sizes, margin, edges)
+
+    def at_targets(self, plane: NDArray[Any]) -> NDArray[Any]:
+        values, targets = _inset(plane, self._reach), self._targets
+        if self._rows.edges.wraps and (targets.start < 0 or targets.stop > len(self._rows.geometry.rows)):
+            values = values.copy()
+            values[: max(-targets.start, 0)] = values[len(self._rows.geometry.rows) - targets.start :] = 0
+        return values
+
+    def own(self, values: NDArray[Any]) -> NDArray[Any]:
+        return _inset(values, self._halo)
+
+    def disc_sums(self, first: Floats, second: Floats, radius: Length) -> Floats:
+        low, high = self._rows.stencil(radius, self._targets)
+        out = np.zeros((2, *_inset(first, self._reach).shape))
+        for plane, sums in zip((first, second), out, strict=True):
+            row_sums(np.require(plane, np.float64, ["C", "W"]), low, high, *self._reach, sums)
+        return out
+
+    def fit_sources(self, counts: Floats, model: Floats, psf: Any, weights: Floats) -> Floats:
+        spare = [reach - size // 2 for reach, size in zip(self._reach, psf.shape[1:], strict=True)]
+        counts, model = (_inset(planes, (spare[0], spare[1])) for planes in (counts, model))
+        return fit_image(counts, model, np.broadcast_to(psf, (len(counts), *psf.shape[1:])), weights)
+
+    def _indices(self, places: Indices) -> tuple[Indices, Indices]:
+        y, x = np.divmod(places, self.sky.shape[1])
+        y, x = y + self._corner[0], x + self._corner[1]
+        return y, x % len(self._rows.geometry.columns) if self._rows.edges.wraps else x
+
+    def pixels(self, places: Indices) -> Indices:
+        y, x = self._indices(places)
+        return y * len(self._rows.geometry.columns) + x
+
+    def positions(self, places: Indices, in_pixels: bool) -> Floats:
+        y, x = self._indices(places)
+        return np.stack([x, y, 0.0 * x], axis=1) if in_pixels else vectors_at(self._rows.geometry, x, y).T
+
+    def around(self, places: Indices) -> Indices:
+        near, (height, width) = np.zeros(self.sky.shape, bool), self._rows.geometry.sizes.values()
+        for y, x in zip(*np.divmod(places, self.sky.shape[1]), strict=True):
+            near[y - self._halo[0] : y + self._halo[0] + 1, x - self._halo[1] : x + self._halo[1] + 1] = True
+        found = np.flatnonzero(near)
+        rows, columns = self._indices(found)
+        found = found[(rows >= 0) & (rows < height) & (columns >= 0) & (columns < width)]
+        return found[np.unique(self.pixels(found), return_index=True)[1]]
+
+
+def _inset(values: NDArray[Any], by: tuple[int, int]) -> NDArray[Any]:
+    return values[..., by[0] : values.shape[-2] - by[0], by[1] : values.shape[-1] - by[1]]

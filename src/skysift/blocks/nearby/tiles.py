@@ -1,0 +1,155 @@
+"""The neighbours of a block of an image in any projection, such as Aitoff, across its rim too."""
+
+import math
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+from scipy.ndimage import binary_dilation
+
+from skysift.blocks.nearby.patch import Indices, Neighbourhood, Patch
+from skysift.blocks.nearby.points import PointPatch, Points, chord
+from skysift.blocks.windows import Piece, Window
+from skysift.kernels.discs import NOWHERE
+from skysift.kernels.pixels import Floats
+from skysift.sky.image import ImageGeometry
+from skysift.sky.lengths import Length
+from skysift.sky.scales import in_degrees, pixel_degrees, vectors_at
+from skysift.store.arrays import Region
+
+_SIDE = 32
+_EVERY = np.arange(_SIDE, dtype=np.float64)
+_BATCH = 512  # tiles
+_NUDGE = 1e-3  # pixels, for derivatives
+
+
+def _z_order(y: Indices, x: Indices) -> Indices:
+    return sum(((y >> bit & 1) << 2 * bit + 1) | ((x >> bit & 1) << 2 * bit) for bit in range(20))  # type: ignore[return-value]
+
+
+_WITHIN = _z_order(*np.indices((_SIDE, _SIDE)))
+
+
+@dataclass(frozen=True, eq=False)
+class Tiles(Neighbourhood):
+    geometry: ImageGeometry
+    border: int  # tiles beyond the image's edge, over which a PSF is normalised
+    balls: Floats  # by tile row and column: the x, y, z and radius of a ball around its pixels
+
+    @staticmethod
+    def of(geometry: ImageGeometry, reach: Length, halo: Length | None, beyond: bool) -> "Tiles":
+        counts = [-(-size // _SIDE) for size in geometry.sizes.values()]
+        pixels = in_degrees(reach, geometry) / (pixel_degrees(geometry) or 1)
+        border = min(math.ceil(2 * pixels / _SIDE), max(counts)) if beyond else 0
+        tiles = np.indices([count + 2 * border for count in counts]) - border
+        balls, valid = _balls(geometry, tiles.reshape(2, -1), np.linspace(0, _SIDE - 1, 5))
+        balls, valid = balls.reshape(*tiles.shape[1:], 4), valid.reshape(tiles.shape[1:])
+        rim = (valid < 1) & (binary_dilation(valid > 0, np.ones((3, 3))) | (valid.size < 64))
+        balls[rim] = _balls(geometry, tiles[:, rim], _EVERY)[0]  # a lattice could miss a sliver of sky
+        return Tiles(geometry, reach, halo, border, balls)
+
+    def _patch(self, region: Region) -> Patch:
+        return _TilePatch(self, region)
+
+    def _least(self) -> dict[str, int]:
+        pixels = sum(in_degrees(part, self.geometry) for part in (self.reach, self.halo) if part)
+        return dict.fromkeys(
+            "yx", min(math.ceil(6 * pixels / (pixel_degrees(self.geometry) or 1)) + 8 * _SIDE, 1000)
+        )
+
+
+def _lattice(geometry: ImageGeometry, tiles: Indices | Floats, steps: Floats) -> Floats:
+    """Unit vectors by component, tile, row and column."""
+    y, x = (tile[:, None, None] * _SIDE for tile in tiles)
+    return vectors_at(geometry, x + steps, y + steps[:, None])
+
+
+def _balls(geometry: ImageGeometry, tiles: Indices, steps: Floats) -> tuple[Floats, Floats]:
+    """Balls around tiles, and the share of each that is on the sky."""
+    balls, valid = np.zeros((tiles.shape[1], 4)), np.zeros(tiles.shape[1])
+    for start in range(0, tiles.shape[1], _BATCH):
+        part = slice(start, start + _BATCH)
+        points = _lattice(geometry, tiles[:, part], steps)
+        on_sky = np.isfinite(points[0]).sum(axis=(1, 2))
+        centre = np.nansum(points, axis=(2, 3)) / np.maximum(on_sky, 1)
+        spans = (points - centre[..., None, None], np.diff(points, axis=2), np.diff(points, axis=3))
+        radius, *gaps = (np.nan_to_num(np.linalg.norm(span, axis=0)).max(axis=(1, 2)) for span in spans)
+        balls[part] = np.vstack([np.where(on_sky, centre, NOWHERE), radius + sum(gaps)]).T
+        valid[part] = on_sky / len(steps) ** 2
+    return balls, valid
+
+
+class _TilePatch(PointPatch):
+    """Its window is the tiles side by side."""
+
+    def __init__(self, tiles: Tiles, region: Region) -> None:
+        geometry = self._geometry = tiles.geometry
+        super().__init__(pixel_degrees(geometry) or 0, tiles.halo)
+        self._region, (height, width) = region, geometry.sizes.values()
+        span = tuple(
+            slice(p.start // _SIDE + tiles.border, (p.stop - 1) // _SIDE + tiles.border + 1)
+            for p in region.values()
+        )
+        wanted = np.zeros(tiles.balls.shape[:2], bool)
+        wanted[span] = True
+        reach = chord(1.001 * sum(in_degrees(part, geometry) for part in (tiles.reach, tiles.halo) if part))
+        own = tiles.balls[wanted & (tiles.balls[..., 0] != NOWHERE)]
+        if len(own):
+            centre = own[:, :3].mean(axis=0)
+            extent = (np.linalg.norm(own[:, :3] - centre, axis=1) + own[:, 3]).max()
+            near = ~wanted & (
+                np.linalg.norm(tiles.balls[..., :3] - centre, axis=-1) - tiles.balls[..., 3] <= extent + reach
+            )
+            others = tiles.balls[near]
+            gaps = np.array([np.linalg.norm(others[:, :3] - ball[:3], axis=1) - ball[3] for ball in own]).min(
+                axis=0
+            )
+            wanted[near] = gaps - others[:, 3] <= reach
+        self._tiles = np.array(np.nonzero(wanted)) - tiles.border
+
+        pieces = []
+        rows, columns = self._tiles
+        starts = np.flatnonzero(np.r_[True, (np.diff(rows) != 0) | (np.diff(columns) != 1)]).tolist()
+        for first, stop in zip(starts, [*starts[1:], len(rows)], strict=True):
+            y, x = int(rows[first]) * _SIDE, int(columns[first]) * _SIDE
+            ys, xs = (
+                slice(max(y, 0), min(y + _SIDE, height)),
+                slice(max(x, 0), min(x + (stop - first) * _SIDE, width)),
+            )
+            if ys.stop > ys.start and xs.stop > xs.start:
+                target = (
+                    slice(0, ys.stop - y),
+                    slice(first * _SIDE + xs.start - x, first * _SIDE + xs.stop - x),
+                )
+                pieces.append(Piece({"y": ys, "x": xs}, target))
+        self.sky = Window((_SIDE, len(rows) * _SIDE), tuple(pieces))
+
+    @cached_property
+    def _of_place(self) -> Indices:
+        rank = np.argsort(np.argsort(_z_order(*(self._tiles - self._tiles.min(axis=1, keepdims=True)))))
+        return (rank[:, None] * _SIDE**2 + _WITHIN[:, None, :]).ravel()
+
+    def _vectors(self, nudge: Floats) -> Floats:
+        vectors = np.empty((3, self._of_place.size))
+        found = _lattice(self._geometry, self._tiles + nudge[:, None] / _SIDE, _EVERY)
+        vectors[:, self._of_place] = found.transpose(0, 2, 1, 3).reshape(3, -1)
+        return vectors
+
+    def _locate(self) -> Points:
+        (rows, columns), (height, width), steps = self._tiles, self._geometry.sizes.values(), np.arange(_SIDE)
+        y, x = rows[:, None] * _SIDE + steps[:, None, None], columns[:, None] * _SIDE + steps
+        pixels = np.where((y >= 0) & (y < height) & (x >= 0) & (x < width), y * width + x, -1).ravel()
+        ys, xs = self._region.values()
+        mine = np.flatnonzero((y >= ys.start) & (y < ys.stop) & (x >= xs.start) & (x < xs.stop))
+        own = np.empty((ys.stop - ys.start, xs.stop - xs.start), np.int64)
+        own[pixels[mine] // width - ys.start, pixels[mine] % width - xs.start] = mine
+        return Points(self._vectors(np.zeros(2)), self._of_place, pixels, own)
+
+    def _solid_angles(self, vectors: Floats) -> Floats:
+        nominal, sides = (math.radians(self._pixel_degrees) * _NUDGE) ** 2, []
+        for nudge in np.eye(2) * _NUDGE:
+            side = self._vectors(nudge) - vectors
+            if (np.isnan(side[0]) & np.isfinite(vectors[0])).any():  # on the sky's rim, step inward
+                side = np.where(np.isnan(side), vectors - self._vectors(-nudge), side)
+            sides.append(side)
+        return np.fmax(np.linalg.norm(np.cross(sides[0], sides[1], axis=0), axis=0) / nominal, 1e-6)

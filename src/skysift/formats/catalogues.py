@@ -1,0 +1,232 @@
+"""Source tables: ours in the formats that astronomers use, and theirs to match against."""
+
+import json
+import os
+import re
+import warnings
+from typing import Any
+
+import astropy.units as u
+import numpy as np
+from astropy.coordinates import Angle, SkyCoord
+from astropy.table import Column, Table
+
+from skysift.errors import InputError
+from skysift.formats.axes import CREATOR
+from skysift.formats.hdus import find_hdu
+from skysift.formats.maps import MapReader
+from skysift.formats.naming import expand
+from skysift.formats.single_file import writing_file
+from skysift.options import path
+from skysift.sky.geometry import Geometry
+from skysift.sky.lengths import Length
+from skysift.sky.scales import in_degrees
+from skysift.store.folder import Folder
+from skysift.version import __version__
+
+FORMATS = {".ecsv": "ascii.ecsv", ".csv": "ascii.csv", ".reg": "ds9"}
+FORMATS |= dict.fromkeys((".fits", ".fit", ".fts", ".fits.gz", ".fit.gz"), "fits") | dict.fromkeys(
+    (".vot", ".votable", ".xml"), "votable"
+)
+_POSITIONS = {
+    "icrs": (r"_?RA_?(J?2000|ICRS|DEG)?", r"_?DEC?_?(J?2000|ICRS|DEG)?"),
+    "galactic": (r"_?GLON|L|LII", r"_?GLAT|B|BII"),
+}
+_NAMES = (
+    "SOURCE_NAME",
+    "NAME",
+    "IAUNAME",
+    "IAU_NAME",
+    "MAIN_ID",
+    "DESIGNATION",
+    "SOURCE",
+    "OBJECT",
+    "ID",
+    "SRCID",
+)
+
+
+def table_path(value: Any) -> str:
+    if _format(text := path(value)) is None:
+        raise ValueError("a file that ends in .ecsv, .fits, .csv, .vot or .reg")
+    return text
+
+
+def _format(name: str) -> str | None:
+    return next((form for ending, form in FORMATS.items() if name.lower().endswith(ending)), None)
+
+
+def write(table: Table, output: str, overwrite: bool, size: Length, geometry: Geometry) -> None:
+    """`size` is the radius of a ds9 region."""
+    form, creator, summary = _format(output), f"{CREATOR} {__version__}", table.meta["summary"]
+    table = table.copy()
+    with writing_file(output, overwrite) as partial, warnings.catch_warnings(action="ignore"):
+        if form == "ds9":
+            with open(partial, "w", encoding="utf-8") as file:
+                file.write(
+                    "# Region file format: DS9 version 4.1\n# creator: "
+                    f"{creator}\n{_regions(table, size, geometry)}"
+                )
+        elif form == "votable":
+            from astropy.io.votable import from_table, tree
+
+            document = from_table(table)
+            document.infos.append(tree.Info(name="creator", value=creator))
+            document.to_xml(partial)
+        else:
+            table.meta = {"creator": creator, "summary": summary}
+            for column in (column for column in table.itercols() if column.dtype.kind == "U"):
+                if form == "fits":
+                    table[column.name] = [re.sub(r"[^ -~]", "?", text) for text in column] or column
+                elif form == "ascii.csv":  # a spreadsheet would run text that starts like a formula
+                    table[column.name] = [
+                        re.sub(r"^(?=[=@]|[+-](?![\d. ]*$))", "'", text) for text in column
+                    ] or column
+            if form == "fits":
+                table.meta = {"EXTNAME": "SOURCES", "CREATOR": creator, "SUMMARY": json.dumps(summary)}
+            table.write(partial, format=form)
+
+
+def _regions(table: Table, size: Length, geometry: Geometry) -> str:
+    if "ra" in table.colnames:
+        frame, circles = (
+            "icrs",
+            [f"{row['ra']:.7f},{row['dec']:.7f},{in_degrees(size, geometry):.7g}" for row in table],
+        )
+    elif "x" in table.colnames:  # ds9 counts pixels from 1
+        frame, circles = "image", [f"{row['x'] + 1:.3f},{row['y'] + 1:.3f},{size.value:.7g}" for row in table]
+    else:
+        raise InputError(
+            "Regions need sky coordinates, but the HEALPix map has no frame. Ingest it with --frame."
+        )
+    names = table["match_name"] if "match_name" in table.colnames else [""] * len(table)
+    labels = (
+        re.sub(r"[{};\\\x00-\x1f]", " ", f"{number} {name}".strip()) for number, name in enumerate(names, 1)
+    )
+    return "".join(
+        [
+            f"{frame}\n",
+            *(
+                f"circle({circle}) # text={{{label}}}\n"
+                for circle, label in zip(circles, labels, strict=True)
+            ),
+        ]
+    )
+
+
+def origin(catalogue: Any) -> list[Folder]:
+    return (
+        [Folder.at(expand(os.fspath(catalogue))[0].path)] if isinstance(catalogue, str | os.PathLike) else []
+    )
+
+
+def read_known(catalogue: Any) -> tuple[SkyCoord, Any]:
+    """The positions and names in a Table or a file. Rows without a position are left out."""
+    label = "The catalogue" if isinstance(catalogue, Table) else path(catalogue)
+    tables = [catalogue] if isinstance(catalogue, Table) else _tables(label)
+    for table in tables:
+        named = {
+            re.sub(r"\s*[(\[].*|\.", "", name).strip().upper(): name for name in reversed(table.colnames)
+        }
+        for frame, patterns in _POSITIONS.items():
+            found = [
+                next((named[key] for key in reversed(named) if re.fullmatch(p, key)), None) for p in patterns
+            ]
+            if all(found):
+                lon, lat = (
+                    _degrees(label, table[name], frame == "icrs" and not i) for i, name in enumerate(found)
+                )
+                known = np.isfinite(lon + lat)
+                if not known.any() or (abs(lat[known]) > 90).any():
+                    raise InputError(
+                        f"{label}: {found[0]} and {found[1]} hold no positions, or latitudes beyond 90°. "
+                        "Mend them."
+                    )
+                column = next((named[key] for key in _NAMES if key in named), None)
+                names = [f"row {i}" for i in range(len(table))] if column is None else table[column]
+                texts = np.array(
+                    [(n.decode(errors="replace") if isinstance(n, bytes) else str(n)).strip() for n in names]
+                )
+                return SkyCoord(lon[known], lat[known], unit="deg", frame=frame), texts[known]
+    columns = ", ".join(name for table in tables[:1] for name in table.colnames[:20])
+    raise InputError(
+        f"{label} has no columns RA and DEC, or GLON and GLAT (it has {columns or 'none'}). Rename them."
+    )
+
+
+def _tables(text: str) -> list[Table]:
+    (src, *more), reader = expand(text), MapReader()
+    if more:
+        raise InputError(f"{text} matches several files. Name one catalogue.")
+    form = _format(src.path)
+    with warnings.catch_warnings(action="ignore"):
+        if form == "fits" or src.path.lower().endswith((".gz", ".ftz")):
+            hdus = reader.hdus(src.path)[1]
+            chosen = [find_hdu(hdus, src.hdu)] if src.hdu else [hdu for hdu in hdus if hdu.shape is None]
+            return [
+                Table.read(hdu.file.local, format="fits", hdu=hdu.number, unit_parse_strict="silent")
+                for hdu in chosen
+            ]
+        try:
+            return [
+                Table.read(src.path, format=form)
+                if form in ("votable", "ascii.ecsv")
+                else _text_table(src.path)
+            ]
+        except (ValueError, IndexError, KeyError) as error:
+            raise InputError(
+                f"{src} cannot be read as a table ({str(error).strip()[:150]}). Save it as UTF-8 CSV, or as "
+                "FITS."
+            ) from None
+
+
+def _text_table(name: str) -> Table:
+    """As a spreadsheet saves it: any separator, empty rows, and perhaps a title above the header."""
+    with open(name, encoding="utf-8-sig") as file:
+        lines = [line.lstrip("# ") if i == 0 else line for i, line in enumerate(file.read().splitlines())]
+    lines = [line for line in lines if line.strip(' \t,;|"')]
+    wanted = re.compile(
+        r"(?i)(?<![a-z])(ra|glon|l)(j?2000|deg)?(?![a-z]).*(?<![a-z])(dec?|glat|b)(j?2000|deg)?(?![a-z])|(?<![a-z])dec?(?![a-z]).*(?<![a-z])ra(?![a-z])"
+    )
+    start = next((i for i, line in enumerate(lines[:50]) if wanted.search(line)), 0)
+    header = lines[start].lstrip("# ")
+    separator = max(",;\t|", key=header.count) if set(",;\t|") & set(header) else " "
+    return Table.read(
+        [header, *lines[start + 1 :]],
+        format="ascii.csv",
+        delimiter=separator,
+        comment="#",
+        guess=False,
+        fast_reader=False,
+    )
+
+
+def _degrees(label: str, column: Any, hours: bool) -> Any:
+    """Numbers are in the column's unit, or degrees. Sexagesimal right ascensions are in hours."""
+    if column.dtype.kind in "iuf":
+        unit = (
+            column.unit if isinstance(column.unit, u.UnitBase) and column.unit.is_equivalent(u.deg) else u.deg
+        )
+        return np.ma.filled(np.ma.asarray(getattr(column, "value", column), float), np.nan) * unit.to(u.deg)
+    degrees = []
+    for row, value in enumerate(column):
+        text = "" if value is np.ma.masked else str(value).strip().replace("−", "-")
+        try:
+            if re.fullmatch(r"[-+]?\d*[.,]?\d*(e[-+]?\d+)?|nan", text, re.IGNORECASE):
+                degrees.append(float(text.replace(",", ".") or "nan"))
+            else:
+                degrees.append(Angle(text, unit=u.hourangle if hours else u.deg).deg)
+        except ValueError:
+            raise InputError(
+                f"{label}: {column.name} holds {text!r} in row {row + 1}, which is no angle. Mend it."
+            ) from None
+    return np.array(degrees)
+
+
+def add_matches(table: Table, known: tuple[SkyCoord, Any]) -> None:
+    positions, names = known
+    nearest, distance = np.zeros(0, int), np.zeros(0) * u.deg
+    if len(table):
+        nearest, distance, _ = SkyCoord(table["ra"], table["dec"]).match_to_catalog_sky(positions)
+    table["match_name"] = Column(names[nearest], description="nearest known source")
+    table["match_distance"] = Column(distance.to_value(u.deg), unit="deg", description="distance to it")

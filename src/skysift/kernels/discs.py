@@ -1,0 +1,191 @@
+"""Sums over a disc around every pixel, for pixels in rows and for points on the sphere.
+
+Nothing is ever subtracted, so a faint model keeps its digits beside a bright one, and 0 stays 0.
+"""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from skysift.kernels.jit import helper, inline, kernel, summing
+from skysift.kernels.pixels import Floats
+
+LEAF = 16  # points
+NOWHERE = 1e3  # the coordinates of a point that is not on the sky
+Indices = NDArray[np.int64]
+
+
+@kernel
+def row_sums(values: Floats, low: Indices, high: Indices, top: int, left: int, out: Floats) -> None:
+    """Add to out[t, x] the values from column left + x + low[t, j] to left + x + high[t, j] of each row j.
+
+    Those rows are centred on top + t. Each row of values is summed once, into ever wider runs.
+    """
+    height, width = out.shape
+    reach = low.shape[1] // 2
+    run, entries = np.empty(values.shape[1]), np.empty((3, 2 * reach + 1), np.int64)
+    users, starts, lengths = entries[0], entries[1], entries[2]
+    for source in range(max(top - reach, 0), min(top + height + reach, values.shape[0])):
+        count = 0
+        for t in range(max(source - top - reach, 0), min(source - top + reach + 1, height)):
+            j = source - top - t + reach
+            if high[t, j] >= low[t, j]:
+                users[count], starts[count], lengths[count] = t, left + low[t, j], high[t, j] - low[t, j] + 1
+                count += 1
+        if not count or not values[source].any():
+            continue
+        first, last = starts[:count].min(), starts[:count].max() + width
+        run[first:last] = 0.0
+        length = 0
+        for i in np.argsort(lengths[:count]):
+            _extend(
+                run[first : min(last, run.size - lengths[i] + 1)], values[source, first:], length, lengths[i]
+            )
+            length = lengths[i]
+            _extend(out[users[i]], run[starts[i] :], 0, 1)
+
+
+@helper
+def _extend(run: Floats, row: Floats, start: int, stop: int) -> None:
+    """Add row[x + k] to run[x] for each k in turn. The order is fixed, so blocks agree to the last bit."""
+    for k in range(start, stop - 3, 4):
+        a, b, c, d = row[k:], row[k + 1 :], row[k + 2 :], row[k + 3 :]
+        for x in range(run.size):
+            run[x] = run[x] + a[x] + b[x] + c[x] + d[x]
+    for k in range(stop - (stop - start) % 4, stop):
+        a = row[k:]
+        for x in range(run.size):
+            run[x] += a[x]
+
+
+class Tree(NamedTuple):
+    """Balls around runs of 16, 64, 256… points that come in an order that keeps neighbours together."""
+
+    points: Floats  # x, y, z by point
+    balls: Floats  # x, y, z and radius by node; negative if empty. The leaves come first and the root last.
+    children: Indices  # by node, the range of its children
+
+
+def build_tree(points: Floats) -> Tree:
+    spans, start, count = [np.zeros((points.shape[1] // LEAF, 2), np.int64)], 0, points.shape[1] // LEAF
+    while count > 1:
+        firsts = np.arange(start, start + count, 4)
+        spans.append(np.stack([firsts, np.minimum(firsts + 4, start + count)], axis=1))
+        start, count = start + count, len(firsts)
+    children = np.concatenate(spans)
+    return Tree(points, _balls(points, children), children)
+
+
+@kernel
+def _balls(points: Floats, children: Indices) -> Floats:
+    balls, members = np.zeros((len(children), 4)), np.zeros((LEAF, 4))
+    for node in range(len(children)):
+        count = 0
+        for child in range(children[node, 0], children[node, 1]):
+            members[count] = balls[child]
+            count += int(balls[child, 3] >= 0.0)
+        for i in range(node * LEAF, min((node + 1) * LEAF, points.shape[1])):
+            members[count, 0], members[count, 1], members[count, 2], members[count, 3] = (
+                points[0, i],
+                points[1, i],
+                points[2, i],
+                0.0,
+            )
+            count += int(points[0, i] != NOWHERE)
+        balls[node, 3] = -1.0
+        for axis in range(3):
+            for i in range(count):
+                balls[node, axis] += members[i, axis] / count
+        for i in range(count):
+            balls[node, 3] = max(
+                balls[node, 3], (_apart(members, i, balls, node) + members[i, 3]) * (1 + 1e-9) + 1e-15
+            )
+    return balls
+
+
+@inline
+def _apart(these: Floats, i: int, those: Floats, j: int) -> float:
+    return np.sqrt(
+        (these[i, 0] - those[j, 0]) ** 2 + (these[i, 1] - those[j, 1]) ** 2 + (these[i, 2] - those[j, 2]) ** 2
+    )
+
+
+@helper
+def search(tree: Any, leaf: int, chord: float, whole: bool, stack: Indices, found: Indices) -> int:
+    """List the leaves with points that may be within `chord` of this leaf's.
+
+    With `whole`, a node that is within it for all of them is listed as ~node instead.
+    """
+    _, balls, children = tree
+    stack[0], depth, count = len(balls) - 1, int(balls[leaf, 3] >= 0.0), 0
+    while depth:
+        depth -= 1
+        node = stack[depth]
+        distance, slack = _apart(balls, node, balls, leaf), balls[node, 3] + balls[leaf, 3]
+        if balls[node, 3] < 0.0 or distance - slack > chord:
+            continue
+        inside = whole and distance + slack <= chord
+        if inside or children[node, 1] == 0:
+            found[count] = ~node if inside else node
+            count += 1
+        else:
+            for child in range(children[node, 0], children[node, 1]):
+                stack[depth] = child
+                depth += 1
+    return count
+
+
+@kernel
+def point_sums(tree: Any, first: Floats, second: Floats, leaves: Indices, chord: float) -> Floats:
+    """For each point of these leaves, the sums of two arrays over the points within `chord` of it."""
+    points, balls, children = tree
+    totals = np.zeros((len(balls), 2))
+    for node in range(len(balls)):
+        for i in range(node * LEAF, min((node + 1) * LEAF, first.size)):
+            totals[node, 0] += first[i]
+            totals[node, 1] += second[i]
+        for child in range(children[node, 0], children[node, 1]):
+            totals[node, 0] += totals[child, 0]
+            totals[node, 1] += totals[child, 1]
+    out = np.zeros((2, leaves.size * LEAF))
+    stack, found, near = (
+        np.empty(256, np.int64),
+        np.empty(len(balls), np.int64),
+        np.empty((5, len(balls) * LEAF)),
+    )
+    for number in range(leaves.size):
+        size, common_first, common_second = 0, 0.0, 0.0
+        for node in found[: search(tree, leaves[number], chord, True, stack, found)]:
+            if node < 0:
+                common_first, common_second = (
+                    common_first + totals[~node, 0],
+                    common_second + totals[~node, 1],
+                )
+            elif totals[node, 0] + totals[node, 1] > 0.0:
+                copy_leaf((points[0], points[1], points[2], first, second), node, near, size)
+                size += LEAF
+        for k in range(LEAF):
+            i = leaves[number] * LEAF + k
+            a, b = _within(near, size, points[0, i], points[1, i], points[2, i], chord * chord)
+            out[0, number * LEAF + k], out[1, number * LEAF + k] = common_first + a, common_second + b
+    return out
+
+
+@inline
+def copy_leaf(rows: Any, leaf: int, into: Floats, at: int) -> None:
+    for row in range(len(rows)):
+        source, target = rows[row][leaf * LEAF :], into[row, at:]
+        for k in range(LEAF):
+            target[k] = source[k]
+
+
+@summing
+def _within(near: Floats, size: int, x: float, y: float, z: float, limit: float) -> Any:
+    xs, ys, zs, first, second = near[0], near[1], near[2], near[3], near[4]
+    a = b = 0.0
+    for j in range(size):
+        inside = (xs[j] - x) ** 2 + (ys[j] - y) ** 2 + (zs[j] - z) ** 2 <= limit
+        a += first[j] * inside
+        b += second[j] * inside
+    return a, b

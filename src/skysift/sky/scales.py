@@ -1,0 +1,85 @@
+"""How large a cube's pixels are on the sky."""
+
+import math
+from typing import Any
+
+import numpy as np
+import xarray as xr
+from astropy.wcs.utils import proj_plane_pixel_area
+from numpy.typing import NDArray
+
+from skysift.errors import InputError
+from skysift.schema import show_sizes
+from skysift.sky.geometry import Geometry, geometry_of
+from skysift.sky.healpix import HealpixGeometry, nside_of
+from skysift.sky.image import ImageGeometry
+from skysift.sky.lengths import Length
+
+Floats = NDArray[np.float64]
+
+
+def map_geometry(label: str, coords: xr.Dataset, sizes: dict[str, int]) -> Geometry:
+    """The geometry for work on neighbouring pixels. A bare image or whole HEALPix sky has one too."""
+    geometry = geometry_of(coords)
+    if geometry is None and {"y", "x"} <= set(sizes):
+        geometry = ImageGeometry.of(None, (sizes["y"], sizes["x"]))
+    elif geometry is None and (nside := nside_of(sizes.get("cell", 0))) and not nside & (nside - 1):
+        cells = coords["cell"].values.astype(np.int64) if "cell" in coords else range(sizes["cell"])
+        geometry = HealpixGeometry(nside, None, cells) if max(cells[0], cells[-1]) < sizes["cell"] else None
+    if geometry is None or list(sizes)[-len(geometry.sizes) :] != list(geometry.sizes):
+        raise InputError(
+            f"{label} has the dimensions {show_sizes(sizes)}, but this needs an image with y and x, or a "
+            "HEALPix map with cell and its NSIDE. Rename the dimensions, or make the cube with `skysift "
+            "ingest`."
+        )
+    if isinstance(getattr(geometry, "cells", None), np.ndarray) and (np.diff(geometry.cells) <= 0).any():  # type: ignore[union-attr]
+        raise InputError(f"{label}: its HEALPix cells are out of order or repeated. Use cube.sortby('cell').")
+    return geometry
+
+
+def pixel_degrees(geometry: Geometry) -> float | None:
+    """The square root of a pixel's area, at the reference point of an image."""
+    if isinstance(geometry, HealpixGeometry):
+        return math.degrees(math.sqrt(math.pi / 3) / geometry.nside)
+    return math.sqrt(proj_plane_pixel_area(geometry.wcs())) if geometry.on_sky else None
+
+
+def in_degrees(size: Length, geometry: Geometry) -> float:
+    scale = pixel_degrees(geometry)
+    if scale is None:
+        raise InputError(
+            f"The cube has no sky coordinates, so {size} means nothing on it. Give pixels, as in 2px."
+        )
+    return size.value * scale if size.in_pixels else size.value
+
+
+def unit_vectors(lon: Any, lat: Any) -> Floats:
+    """From degrees, with the three components on the first axis."""
+    lon, lat = np.radians(lon), np.radians(lat)
+    return np.stack(np.broadcast_arrays(np.cos(lat) * np.cos(lon), np.cos(lat) * np.sin(lon), np.sin(lat)))
+
+
+def vectors_at(geometry: ImageGeometry, x: Any, y: Any) -> Floats:
+    """Unit vectors at positions in the array; NaN off the sky."""
+    columns, rows = geometry.columns, geometry.rows
+    return unit_vectors(*geometry.lonlat(columns.start + columns.step * x, rows.start + rows.step * y))
+
+
+def metrics_at(geometry: ImageGeometry, x: Any, y: Any) -> Floats:
+    """The matrices M for which a step d = (dx, dy) in pixels spans √(d·M·d) degrees."""
+    steps = [
+        vectors_at(geometry, x + dx, y + dy) - vectors_at(geometry, x - dx, y - dy)
+        for dx, dy in np.eye(2) * 0.05
+    ]
+    return np.einsum("ik...,jk...->...ij", *[np.degrees(steps) * 10] * 2)
+
+
+def even_metric(geometry: ImageGeometry) -> Floats | None:
+    """The metric at the centre, if no length differs by 1% across the image."""
+    x, y = np.meshgrid(*(np.linspace(0, len(run) - 1, 5) for run in (geometry.columns, geometry.rows)))
+    metrics = metrics_at(geometry, x.ravel(), y.ravel())
+    centre = metrics[len(metrics) // 2]
+    if not np.isfinite(metrics).all() or np.linalg.det(centre) <= 0 or geometry.edges().wraps:
+        return None
+    stretches = np.sqrt(np.abs(np.linalg.eigvals(np.linalg.solve(centre, metrics))))
+    return centre if stretches.max() / stretches.min() < 1.01 else None

@@ -1,0 +1,116 @@
+import os
+import pty
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+import xarray as xr
+from samples import make_cube, save
+
+
+def python(code, **options):
+    return subprocess.run(
+        [sys.executable, "-c", code], capture_output=True, text=True, check=True, **options
+    ).stdout
+
+
+def test_the_main_job_on_real_fermi_data(cli, data, tmp_path):
+    stem = data / "fermi-3fhl-gc" / "fermi-3fhl-gc"
+    cli(
+        "ingest",
+        "--counts",
+        f"{stem}-counts-cube.fits.gz",
+        "--model",
+        f"{stem}-background-cube.fits.gz",
+        "-o",
+        "gc.zarr",
+    )
+
+    summary = cli("scan", "gc.zarr", "-o", "maps.zarr", "--json")
+
+    assert (summary["tested"], summary["rejected"], summary["counts_total"]) == (880_000, 21, 32_684)
+    assert [band["rejected"] for band in summary["bands"]] == [13, 6, 2] + [0] * 8
+    logp = xr.open_zarr(tmp_path / "maps.zarr").signed_logp.values
+    assert np.unravel_index(logp.argmax(), logp.shape) == (0, 60, 52)
+    assert logp.max() == pytest.approx(25.7021, abs=5e-5)
+
+    assert "--overwrite" in cli("scan", "gc.zarr", "-o", "maps.zarr", "--alpha", "1e-3", status=1).stderr
+    assert (
+        "185 of 880,000" in cli("scan", "gc.zarr", "-o", "maps.zarr", "--alpha", "1e-3", "--overwrite").stdout
+    )
+    assert cli("info", "maps.zarr", "--json")["summary"]["rejected"] == 185
+    assert "GLON-CAR" in cli("info", "gc.zarr").stdout
+    assert cli("export", "maps.zarr", "-o", "maps.fits", "--json")["hdus"] == [
+        "SIGNED_LOGP",
+        "RESIDUAL",
+        "BANDS",
+    ]
+
+
+def test_the_demo_finds_what_it_hid(cli, tmp_path):
+    story = cli("demo", "here", "--json")
+    assert story["sources_found"] == 12
+    assert all(
+        xr.open_zarr(tmp_path / path).sizes for path in story["paths"].values() if path.endswith(".zarr")
+    )
+
+
+@pytest.mark.parametrize(
+    ("words", "status", "said"),
+    [
+        (["bad.zarr"], 1, "counts holds -3 at energy=0, y=0, x=0"),
+        (["nowhere.zarr"], 1, "nowhere.zarr does not exist"),
+        (["bad.zarr", "--alpha", "2"], 2, "alpha must be"),
+        (["bad.zarr", "--alfa", "2"], 2, "--alpha"),
+    ],
+)
+def test_bad_input_gives_a_message_a_status_and_no_output(cli, tmp_path, words, status, said):
+    cube = make_cube()
+    cube.counts[0, 0, 0] = -3
+    save(cube, tmp_path / "bad.zarr")
+
+    done = cli("scan", *words, "-o", "out.zarr", status=status)
+
+    assert said in done.stderr and not done.stdout
+    assert os.listdir(tmp_path) == ["bad.zarr"]
+
+
+def test_progress_shows_on_a_terminal_only(cli, tmp_path):
+    assert cli("simulate", "--shape", "2,50,100", "-o", "a.zarr").stderr == ""
+    ours, theirs = pty.openpty()
+    line = [sys.executable, "-m", "skysift", "scan", "a.zarr", "-o", "b.zarr"]
+    subprocess.run(
+        line,
+        cwd=tmp_path,
+        stderr=theirs,
+        stdout=subprocess.DEVNULL,
+        check=True,
+        env=os.environ | {"TERM": "xterm"},
+    )
+    assert b"blocks" in os.read(ours, 1 << 16)
+
+
+def test_help_imports_nothing_heavy():
+    code = (
+        "import sys, skysift.cli.main as m; m.cli(['--help'], standalone_mode=False); print('numpy' in "
+        "sys.modules)"
+    )
+    assert python(code).endswith("False\n")
+
+
+@pytest.mark.parametrize("imports", ["skysift, xarray", "xarray, skysift"])
+def test_the_accessor_is_there_in_either_order_of_imports(imports):
+    assert python(f"import {imports}; print(hasattr(xarray.Dataset(), 'skysift'))") == "True\n"
+
+
+def test_nothing_compiles_after_the_first_use_whatever_the_types():
+    code = """
+import numpy as np, xarray as xr, skysift
+from numba.core import event
+with event.install_recorder("numba:compile") as compiles:
+    skysift.scan(xr.Dataset({{"counts": ("x", np.ones(9, "{}")[::2]), "model": ("x", np.ones(5, "{}"))}}))
+print(len(compiles.buffer))
+"""
+    python(code.format("i4", "f4"))
+    assert python(code.format(">u2", "f8")) == "0\n"
