@@ -52,6 +52,12 @@ class Accessor:
         """Several moment maps in one pass. See `skysift.moments`."""
         return skysift.moments(self._dataset, **options)
 
+    def plot(self, *args: Any, **options: Any) -> Any:
+        """Draw a cube or a result on the sky. See `skysift.report.plotting.plot`."""
+        from skysift.report.plotting import plot
+
+        return plot(self._dataset, *args, **options)
+
     def summary(self) -> dict[str, Any]:
         """The totals of a result. Those of a lazy one are computed now, from its cube."""
         from skysift.blocks.summaries import summary_of

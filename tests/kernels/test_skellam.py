@@ -109,7 +109,7 @@ def test_the_constants_of_the_lower_bound_cover_the_von_mises_moments():
     spreads = np.geomspace(0.01, 1e4, 200)
     a2 = max(v**3 * moment(lambda t: (t - np.sin(t)) ** 2, v) for v in spreads)
     b2 = max(v * moment(np.square, v) for v in spreads)
-    assert a2 / 2 <= 1 and math.sqrt(a2 * b2) + b2 / 2 <= 2.8 and b2 <= 1.8
+    assert a2 / 2 <= 0.71 and math.sqrt(a2 * b2) + b2 / 2 <= 2.4 and b2 <= 1.7
 
 
 @pytest.mark.parametrize("alpha", [1, 0.4, 0.3, 0.05, 1e-3, 1e-6, 1e-12, 1e-200])
@@ -126,11 +126,11 @@ def test_the_bounds_never_change_a_decision(alpha):
     counts[:, 0], counts[:, 2], model[:, 0], model[:, 2] = k.clip(0), (-k).clip(0), *means.T
 
     (level,), _ = haar.analyse_cells(
-        np.arange(4 * size), counts.ravel(), model.ravel(), 1, (0, 4 * size), haar.rule(alpha)
+        np.arange(4 * size), counts.ravel(), model.ravel(), 1, (0, 4 * size), alpha
     )
 
     expected = skysift.skellam_log_pvalue(k, *means.T) < math.log(alpha / 2)
     assert 0.02 < expected.mean() < 0.995
-    assert_array_equal(level.codes[level.codes % 4 == 0] // 4, np.flatnonzero(expected))
+    assert_array_equal(level.positions[level.values[:, 0] != 0], np.flatnonzero(expected))
     smooth = skysift.log_pvalue(abs(k), means.sum(axis=1)) < math.log(alpha / 2)
-    assert_array_equal(level.codes[level.codes % 4 == 3] // 4, np.flatnonzero(smooth))
+    assert_array_equal(level.positions[level.values[:, 3] != 0], np.flatnonzero(smooth))

@@ -8,7 +8,6 @@ from typing import Annotated, Any
 
 import numpy as np
 import xarray as xr
-from numpy.typing import NDArray
 
 from skysift.analysis.tallies import totals_warnings
 from skysift.blocks.grid import Block
@@ -74,7 +73,7 @@ def multiscale(
         common = view, alpha, depth, keep_levels, pixel_degrees(geometry)
         if isinstance(geometry, HealpixGeometry):
             return [_OnCells(view.grid({"cell": 4**depth}), *common, geometry.cells)]
-        least = max(min(8 * 2**depth, 1600), 2**depth)  # the margin stays a small share, memory allowing
+        least = max(min(8 * 2**depth, 2048), 2**depth)  # the margin stays a small share, memory allowing
         return [_OnImage(view.grid({"y": least, "x": least}), *common, geometry.edges())]
 
     return analyse("multiscale", VERSION, arguments, plan)
@@ -111,8 +110,8 @@ class _Haar(CubePass):
     @abstractmethod
     def transform(
         self, block: Block, counts: Floats, model: Floats
-    ) -> tuple[list[tuple[int, NDArray[Any]]], Iterator[Floats]]:
-        """For one plane: each level's windows and the kinds of its kept coefficients, and then the maps."""
+    ) -> tuple[list[haar.Level], Iterator[Floats]]:
+        """The levels of one plane, and its maps."""
 
     def compute(self, block: Block, pixels: Pixels, out: Maps) -> Summary:
         inside = self.inside(block)
@@ -122,8 +121,9 @@ class _Haar(CubePass):
         tested, kept = np.zeros((2, self.levels + 1), int)
         for plane in np.ndindex(block.shape[: -len(inside)]):
             found, shares = self.transform(block, pixels.counts[plane], pixels.model[plane])
-            tested += [*(3 * windows for windows, _ in found), found[-1][0]]
-            kept += [*((kinds < 3).sum() for _, kinds in found), (found[-1][1] == 3).sum()]
+            windows, contrasts, sums = np.transpose([level.tally for level in found])
+            tested += [*3 * windows, windows[-1]]
+            kept += [*contrasts, sums[-1]]
             for target, share in zip(out.values(), shares, strict=True):
                 target[plane] = share
         if (unmasked := int(np.count_nonzero(used))) < used.size:
@@ -175,12 +175,14 @@ class _OnImage(_Haar):
         # A block on the edge also answers for the windows that start outside the image.
         row = self.margin if block.region["y"].start else 0
         column = self.margin if block.region["x"].start or self.edges.wraps else 0
-        found = haar.analyse_image(counts, model, self.levels, (row, column), haar.rule(self.alpha))
-        tallies = []
-        for level in found:
-            y, x = np.divmod(level.codes >> 2, counts.shape[1])
-            tallies.append((level.tested, level.codes[(y >= row) & (x >= column)] & 3))
-        return tallies, haar.image_shares(found, counts, self.keep_levels)
+        covered = [
+            [range(size)[part] for size, part in zip(counts.shape, piece.target[-2:], strict=True)]
+            for piece in self.window(block).pieces
+        ]
+        ends = [[end for run in runs for end in (run[0], run[-1])] for runs in zip(*covered, strict=True)]
+        filled = min(ends[0]), max(ends[0]) + 1, min(ends[1]), max(ends[1]) + 1
+        found = haar.analyse_image(counts, model, self.levels, filled, (row, column), self.alpha)
+        return found, haar.image_shares(found, counts, self.keep_levels)
 
 
 @dataclass(frozen=True, eq=False)
@@ -205,11 +207,5 @@ class _OnCells(_Haar):
     def transform(self, block: Block, counts: Floats, model: Floats) -> Any:
         (inside,) = self.inside(block)
         own, cells = (inside.start, inside.stop), np.array(numbers(self.cells[self._span(block)]))
-        found, tree = haar.analyse_cells(cells, counts, model, self.levels, own, haar.rule(self.alpha))
-        tallies = []
-        for level, children, parents in zip(found, tree, tree[1:], strict=False):
-            own = haar.owned_parents(children, parents, own)
-            tallies.append(
-                (level.tested, level.codes[(level.codes >= 4 * own[0]) & (level.codes < 4 * own[1])] & 3)
-            )
-        return tallies, (share[inside] for share in haar.cell_shares(found, tree, self.keep_levels))
+        found, tree = haar.analyse_cells(cells, counts, model, self.levels, own, self.alpha)
+        return found, (share[inside] for share in haar.cell_shares(found, tree, self.keep_levels))

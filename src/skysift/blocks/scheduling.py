@@ -22,6 +22,7 @@ from skysift.store.layout import Index
 
 TASK_SECONDS = 3.0  # long enough for one scheduler to keep over a thousand workers busy
 FEWEST_TASKS = 256  # but a small job is cut finer, so that every thread has work
+SHORTEST_TASK = 0.08  # seconds: and no finer than is worth sending, while 16 tasks remain
 _BLOCK_SECONDS = 5e-4
 _BATCH = 256
 
@@ -65,7 +66,8 @@ def active_client() -> Any:
 def run_length(grid: Grid, nanoseconds: float) -> int:
     """How many blocks make a task, at this cost for a voxel."""
     seconds = _BLOCK_SECONDS + math.prod(grid.block_shape) * nanoseconds * 1e-9
-    return min(math.ceil(TASK_SECONDS / seconds), math.ceil(len(grid) / FEWEST_TASKS))
+    worthwhile = min(math.ceil(SHORTEST_TASK / seconds), len(grid) // 16)
+    return max(min(math.ceil(TASK_SECONDS / seconds), math.ceil(len(grid) / FEWEST_TASKS)), worthwhile)
 
 
 def _on_threads(

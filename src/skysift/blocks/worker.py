@@ -14,6 +14,7 @@ from typing import Any, cast
 from distributed import Reschedule, get_worker
 from distributed.core import Status
 
+from skysift.blocks.allocator import keep_block_memory
 from skysift.blocks.memory import refuse_unless_fits
 from skysift.blocks.tasks import Done, Sink, run_blocks
 from skysift.errors import InputError, SkysiftError
@@ -65,6 +66,7 @@ def _admit(worker: Any, name: str, driver: str, payload: bytes) -> tuple[Any, Si
     if name not in _checked:
         if limit := worker.memory_manager.memory_limit:
             refuse_unless_fits(step, limit, worker.state.nthreads, who)
+        keep_block_memory()
         sink.check()
         try:
             for leaf in step.leaves():

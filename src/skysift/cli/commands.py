@@ -43,6 +43,19 @@ COMMANDS = {
     ),
     "moments": Command("skysift:moments", "Map the moments of a cube along one dimension."),
     "export": Command("skysift:to_fits", "Write a cube or a result as FITS.", computes=False),
+    "report": Command("skysift:make_report", "Write one page that shows results.", "printing_report:report"),
+    "run": Command(
+        "skysift:run_workflow",
+        "Bring a workflow's products up to date.",
+        "printing_workflow:run",
+        computes=False,
+    ),
+    "submit": Command(
+        "skysift:submit_workflow",
+        "Send a workflow to the batch system.",
+        "printing_workflow:submit",
+        computes=False,
+    ),
     "info": Command("skysift:info", "Describe a cube or a result.", "printing:info", computes=False),
     "verify": Command("skysift:verify", "Name each damaged or missing chunk.", "printing:verify", False),
 }
@@ -72,7 +85,7 @@ def build(name: str) -> click.Command:
                 from skysift.cluster.connecting import connect
 
                 stack.enter_context(connect(cluster))
-            if command.computes and not quiet and sys.stderr.isatty():
+            if not quiet and sys.stderr.isatty():
                 stack.enter_context(printing.progress_bars())
             result = function(**{key: value for key, value in given.items() if value not in (None, ())})
         summary = printing.summary_of(result)

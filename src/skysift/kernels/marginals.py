@@ -11,10 +11,13 @@ from numpy.lib.stride_tricks import as_strided
 from numpy.typing import NDArray
 
 from skysift.kernels.jit import helper, kernel, summing
+from skysift.kernels.lanes import fma, prefetch
 
 Floats = NDArray[np.float64]
 
-_TILE = 2048
+_TILE = 1024
+_GROUP = 64  # values between requests for those of the next tile
+_FEW = 32
 _SHORT = 256  # an innermost axis below this shares its tiles with the next axis
 _TYPES = [np.dtype(name) for name in ("f8", "f4", "i8", "i4", "i2", "u1")]
 _SAFE_SUM = 1e-280  # above this, terms that underflowed cannot matter
@@ -131,29 +134,49 @@ def _offsets(axes: NDArray[np.int64], number: int) -> tuple[int, int, int]:
 
 
 @helper
-def _accumulate(values: NDArray[Any], weight: Floats, tile: Floats, least: float, whole: bool) -> int:
-    bad = 0
-    for i in range(tile.size):
-        value, used = np.float64(values[i]), weight[i] > 0.0
-        tile[i] += value * weight[i] if used & (value > 0.0) else 0.0
-        bad |= int(used & ((value < least) | (value == np.inf) | (whole & (value > np.floor(value)))))
-    return bad
+def _accumulate(
+    values: NDArray[Any], span: Any, weight: Floats, tile: Floats, least: float, whole: bool
+) -> int:
+    start, following, careful = span
+    here, bad = values[start:], 0
+    if careful:
+        for i in range(tile.size):
+            value, used = np.float64(here[i]), weight[i] > 0.0
+            tile[i] += value * weight[i] if used & (value > 0.0) else 0.0
+            bad |= int(used & ((value < least) | (value == np.inf) | (whole & (value > np.floor(value)))))
+        return bad
+    # Only the sign bits are watched: NaN and infinity show in the sums.
+    signs = np.int64(0)
+    for group in range(0, tile.size - _GROUP + 1, _GROUP):
+        for line in range(0, _GROUP, 64 // values.itemsize):
+            prefetch(values, following + group + line)
+        some, weights, sums = here[group:], weight[group:], tile[group:]
+        for i in range(_GROUP):
+            signs |= np.float64(some[i]).view(np.int64)
+            sums[i] = fma(np.float64(some[i]), weights[i], sums[i])
+    done = tile.size // _GROUP * _GROUP
+    some, weights, sums = here[done:], weight[done:], tile[done:]
+    for i in range(sums.size):
+        signs |= np.float64(some[i]).view(np.int64)
+        sums[i] = fma(np.float64(some[i]), weights[i], sums[i])
+    return int(signs < 0)
 
 
 @helper
-def _add_tile(source: Any, start: int, weight: Floats, tile: Floats) -> int:
+def _add_tile(source: Any, span: Any, weight: Floats, tile: Floats) -> int:
+    """`span` is where the tile starts, where the next will, and whether to mask and check each value."""
     raw, code, least, whole = source
     if code == 0:
-        return _accumulate(raw.view(np.float64)[start:], weight, tile, least, whole)
+        return _accumulate(raw.view(np.float64), span, weight, tile, least, whole)
     if code == 1:
-        return _accumulate(raw.view(np.float32)[start:], weight, tile, least, whole)
+        return _accumulate(raw.view(np.float32), span, weight, tile, least, whole)
     if code == 2:
-        return _accumulate(raw.view(np.int64)[start:], weight, tile, least, whole)
+        return _accumulate(raw.view(np.int64), span, weight, tile, least, whole)
     if code == 3:
-        return _accumulate(raw.view(np.int32)[start:], weight, tile, least, whole)
+        return _accumulate(raw.view(np.int32), span, weight, tile, least, whole)
     if code == 4:
-        return _accumulate(raw.view(np.int16)[start:], weight, tile, least, whole)
-    return _accumulate(raw[start:], weight, tile, least, whole)
+        return _accumulate(raw.view(np.int16), span, weight, tile, least, whole)
+    return _accumulate(raw, span, weight, tile, least, whole)
 
 
 @summing
@@ -173,14 +196,19 @@ def _add_run(run: Floats, out: Floats, step: int) -> None:
 
 @helper
 def _fold(tile: Floats, out: Floats, rows: _Axis, row: _Axis) -> None:
-    """Move a tile's sums to their places, and leave it empty."""
+    """Add a tile's sums to their places."""
+    count = tile.size // row.size
     if row.size == 1:
         _add_run(tile, out, rows.out)
+    elif row.size < _FEW and not row.out:  # a vector loop would be all set-up
+        for i in range(count):
+            total = 0.0
+            for j in range(i * row.size, (i + 1) * row.size):
+                total += tile[np.uint64(j)]
+            out[np.uint64(i * rows.out)] += total
     else:
-        for i in range(tile.size // row.size):
+        for i in range(count):
             _add_run(tile[i * row.size : (i + 1) * row.size], out[i * rows.out :], row.out)
-    for i in range(tile.size):
-        tile[i] = 0.0
 
 
 @helper
@@ -203,21 +231,47 @@ def _add(
     rows_a_tile: int,
 ) -> bool:
     tile, level = np.zeros(rows_a_tile * row.size), np.zeros(rows_a_tile * row.size)
-    bad = 0
+    # Most data have nothing to mask or refuse. The first tile that does is summed again, with care.
+    careful, bad, terms = source[3] and source[1] < 2, 0, _count(summed)
     for place in range(_count(kept)):
         values_at, weight_at, out_at = _offsets(kept, place)
-        for first in range(0, rows.size, rows_a_tile):
-            part = tile[: min(rows_a_tile, rows.size - first) * row.size]
-            for term in range(_count(summed)):
-                start, at, _ = _offsets(summed, term)
-                start += values_at + first * row.size
-                at += weight_at + first * rows.weight
-                if not row.weight and level[0] != weight[at]:  # one weight for the whole tile
-                    for i in range(level.size):
-                        level[i] = weight[at]
-                bad |= _add_tile(source, start, weight[at:] if row.weight else level, part)
-            if rows.out:
-                _fold(part, out[out_at + first * rows.out :], rows, row)
-        if not rows.out:
-            _fold(tile, out[out_at:], rows, row)
+        # Where the rows are summed too, all their tiles add into one.
+        for low in range(0, rows.size, rows_a_tile if rows.out else rows.size):
+            high = min(low + rows_a_tile, rows.size) if rows.out else rows.size
+            sums = tile[: min(rows_a_tile, high - low) * row.size]
+            while True:
+                for i in range(sums.size):
+                    sums[i] = 0.0
+                odd, following = 0, _offsets(summed, 0)
+                for term in range(terms):
+                    offsets, following = following, _offsets(summed, term + 1 if term + 1 < terms else 0)
+                    for first in range(low, high, rows_a_tile):
+                        part = sums[: min(rows_a_tile, high - first) * row.size]
+                        start, at = (
+                            offsets[0] + values_at + first * row.size,
+                            offsets[1] + weight_at + first * rows.weight,
+                        )
+                        if not row.weight and level[0] != weight[at]:  # one weight for the whole tile
+                            for i in range(level.size):
+                                level[i] = weight[at]
+                        jumps = first + rows_a_tile >= high and term + 1 < terms
+                        span = (
+                            start,
+                            following[0] + values_at + low * row.size if jumps else start + part.size,
+                            careful,
+                        )
+                        odd |= _add_tile(source, span, weight[at:] if row.weight else level, part)
+                if careful or not (odd or _any_not_finite(sums)):
+                    break
+                careful = True
+            bad |= odd
+            _fold(sums, out[out_at + low * rows.out :], rows, row)
     return not bad
+
+
+@helper
+def _any_not_finite(values: Floats) -> bool:
+    found = 0
+    for i in range(values.size):
+        found |= int(not values[i] < np.inf)
+    return found != 0

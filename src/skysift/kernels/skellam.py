@@ -7,7 +7,9 @@ Both start from one identity. Tilt the means to A = mean1·e^t and B = mean2·e^
 At the saddle point A - B = k, the first factor is Chernoff's bound and S is of order 1.
 """
 
+import functools
 import math
+import statistics
 from typing import Any
 
 import numpy as np
@@ -83,26 +85,29 @@ def _upper_tail(k: float, mean1: float, mean2: float) -> float:
     return rise + fall - t * k + math.log(2.0 * total / period)
 
 
+@functools.lru_cache(maxsize=64)
 def quiet_limit(level: float) -> float:
     """A z² such that p >= level wherever (k - mean)² <= z²·m, m being the mean of the side that is in excess.
 
     With k above the mean: P(N2 <= mean2) > 1/e, and P(N1 >= mean1 + d) >= Φ(-d/√mean1) by the
     Zubkov-Serov inequality. A single count's deficit obeys the same with m half its mean.
     """
-    from scipy.special import ndtri
-
-    return float(ndtri(math.e * level)) ** 2 * (1 - 1e-9) if 0 < math.e * level < 0.5 else -1.0
+    return (
+        statistics.NormalDist().inv_cdf(math.e * level) ** 2 * (1 - 1e-9)
+        if 0 < math.e * level < 0.5
+        else -1.0
+    )
 
 
 @helper
 def decide(k: Floats, mean1: Floats, mean2: Floats, size: int, cut: float, verdict: Floats) -> None:
-    """Set `verdict` to 1 where ln p < cut and else 0, for counts at or above their mean.
+    """Turn each `verdict` of -1 into 1 where ln p < cut and else 0, for counts at or above their mean.
 
     Bounds on S that lie a few per cent apart settle nearly all, in one loop that vectorises.
     """
-    for i in range(size):
+    for i in range((size + 7) // 8 * 8):  # stale values fill the last vector
         low, high = _bounds(k[i], mean1[i], mean2[i])
-        verdict[i] = 1.0 if high < cut else (0.0 if (low >= cut) & (cut < _ONE_SIDED) else -1.0)
+        verdict[i] *= -1.0 if high < cut else (0.0 if (low >= cut) & (cut < _ONE_SIDED) else 1.0)
     for i in range(size):
         if verdict[i] < 0.0:
             verdict[i] = smaller_tail(k[i], mean1[i], mean2[i]) < cut
@@ -114,7 +119,7 @@ def _bounds(k: float, mean1: float, mean2: float) -> Any:
 
     No P(X = j) exceeds m = e^-V·I0(V), so S <= m·(1 + g) with g = 1/(e^t - 1). Putting
     cos u >= 1 - u²/2 into the Fourier integral, S falls short of that by at most the share
-    (k²/V² + 2.8g + 1.8g²)/V; the numbers bound two moments of the von Mises law over all V.
+    (0.71k²/V² + 2.4g + 1.7g²)/V; the numbers bound two moments of the von Mises law over all V.
     Near the mean, Jensen's inequality with P(X >= k) >= 1/e gives ln S >= -1 - 1.36·t·√V instead.
     """
     up, down = max(mean1, _SMALLEST), max(mean2, _SMALLEST)
@@ -125,7 +130,7 @@ def _bounds(k: float, mean1: float, mean2: float) -> Any:
     g = bottom / max(top - bottom, 1e-300 * bottom)
     shifted = 1.0 / (variance + 2.0)
     ceiling = polynomial((variance - 2.0) * shifted, BESSEL) * math.sqrt(shifted) * (1.0 + min(g, 1e100))
-    share = ((k / variance) ** 2 + g * (2.8 + 1.8 * min(g, 1e100))) / variance
+    share = (0.71 * (k / variance) ** 2 + g * (2.4 + 1.7 * min(g, 1e100))) / variance
     floor = max(log(max(ceiling * (1.0 - share), 1e-300)), -1.0 - 1.36 * t * math.sqrt(variance))
     slack = 1e-3 + 1e-14 * (up + down + variance)  # the polynomial's error, and rounding
     raised = (mean1 < _SMALLEST) & (k > 0.0)

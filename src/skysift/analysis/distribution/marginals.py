@@ -20,7 +20,7 @@ from skysift.store.arrays import Array, Cache, Region
 from skysift.store.checksum import digest
 
 PART = "skysift_part"
-BLOCK_CELLS = 1 << 21  # what a block of an array in memory reads
+BLOCK_CELLS = 1 << 22  # what a block of an array in memory reads
 PART_CELLS = 1 << 24  # what a task reads before its sum is shared out, and so the most it holds of Dask's
 MOST_CONDITIONS = 1 << 21  # in a block
 _CACHED_SUMS = 1 << 18

@@ -23,7 +23,7 @@ Floats = NDArray[np.float64]
 Kind = Literal["amount", "log", "counts", "model", "mask", "exposure", "present"]
 
 COMPONENT = "component"
-SLAB_CELLS = 1 << 21  # read at a time, which bounds every temporary array
+SLAB_CELLS = 1 << 22  # read at a time, which bounds every temporary array
 _LOG_SLAB_CELLS = 1 << 18  # NumPy goes over these several times, so they should stay in the cache
 _RUN_CELLS = 2048  # the shortest stretch of memory that is read at full speed
 

@@ -1,0 +1,130 @@
+"""Apertures, TS maps and detection, beside gammapy: python benchmarks/bench_sources.py [PART]..."""
+
+import sys
+from pathlib import Path
+
+import dask
+import numpy as np
+import peers
+import xarray as xr
+from astropy.io import fits
+from timing import SKYSIFT, best, command, removing, run, scratch, table
+
+import skysift
+
+FERMI = Path(__file__).parents[2] / "shared" / "data" / "fermi-3fhl-gc" / "fermi-3fhl-gc"
+SCRIPT = Path(__file__).parent / "peers" / "gammapy_maps.py"
+
+
+def on_one_thread(function, repeats=3):
+    with dask.config.set(scheduler="synchronous"):
+        return best(function, repeats).wall
+
+
+def apertures():
+    columns = "radius", "gammapy s", "`scan` s", "ratio", "gammapy MB", "command MB", "share"
+    row = table("Apertures on the whole sky, 1800×3600, one thread", *columns)
+    with scratch() as folder:
+        cube = skysift.simulate((1800, 3600), output=folder / "cube.zarr").compute()
+        np.savez(folder / "sky.npz", counts=cube.counts, model=cube.model, scale=0.1)
+        for pixels in (2, 20):
+            arguments, out = ("aperture", pixels, folder / "sky.npz"), folder / "out.zarr"
+            theirs = peers.peer("gammapy_maps", *arguments)["wall"]
+            their_peak = command(
+                peers.python(), SCRIPT, *arguments, repeats=1, PYTHONPATH=str(SCRIPT.parents[1])
+            ).megabytes
+            ours = on_one_thread(lambda pixels=pixels: skysift.scan(cube, radius=f"{pixels / 10}deg"))
+            words = SKYSIFT, "scan", folder / "cube.zarr", "-o", out, "--radius", f"{pixels / 10}deg"
+            peak = command(*words, repeats=1, before=removing(out), DASK_NUM_WORKERS="1").megabytes
+            row(
+                f"{pixels} pixels",
+                f"{theirs:.1f}",
+                f"{ours:.2f}",
+                f"{theirs / ours:.0f}×",
+                f"{their_peak:.0f}",
+                f"{peak:.0f}",
+                f"{peak / their_peak:.2f}",
+            )
+
+
+def ts():
+    columns = "field", "gammapy", "`ts_map`", "ratio", "gammapy's peak", "our peak"
+    row = table("TS maps with a 21×21 PSF, one thread, µs a pixel", *columns)
+    line = np.exp(-(np.arange(-10, 11) ** 2) / 12)
+    model = np.full((200, 400), 20.0)
+    dense = xr.Dataset(
+        {"counts": (("y", "x"), np.random.default_rng(0).poisson(model)), "model": (("y", "x"), model)}
+    )
+    fields = {"20 counts a pixel": (dense, np.outer(line, line))}
+    if FERMI.parent.is_dir():
+        real = skysift.read_fits(
+            counts=f"{FERMI}-counts-cube.fits.gz", model=f"{FERMI}-background-cube.fits.gz"
+        )
+        fields["Fermi Galactic centre"] = (
+            real.sum("energy").compute(),
+            fits.getdata(f"{FERMI}-psf.fits.gz").astype(float),
+        )
+    else:
+        print(
+            "The public survey files are not in ../shared, so the Fermi field is left out.", file=sys.stderr
+        )
+    with scratch() as folder:
+        for name, (cube, psf) in fields.items():
+            np.savez(folder / "field.npz", counts=cube.counts, model=cube.model, psf=psf, scale=0.05)
+            theirs = peers.peer("gammapy_maps", "ts", folder / "field.npz")
+            ours = on_one_thread(lambda cube=cube, psf=psf: skysift.ts_map(cube, psf))
+            each = (f"{seconds * 1e6 / cube.counts.size:.3g}" for seconds in (theirs["wall"], ours))
+            row(
+                name,
+                *each,
+                f"{theirs['wall'] / ours:.0f}×",
+                f"{theirs['peak_ts']:.1f}",
+                f"{float(skysift.ts_map(cube, psf).ts.max()):.1f}",
+            )
+
+
+def geometries():
+    """The same sky on each kind of grid, with pixels of about 0.2°."""
+    sky = skysift.simulate((900, 1800)).compute()
+    with scratch() as folder:
+        header = sky.skysift.wcs.to_header()
+        for name, changes in {
+            "field": {"CDELT1": -0.002, "CDELT2": 0.002},
+            "Aitoff": {"CTYPE1": "GLON-AIT", "CTYPE2": "GLAT-AIT"},
+        }.items():
+            fits.writeto(folder / f"{name}.fits", sky.counts.values, fits.Header({**header, **changes}))
+        np.save(folder / "HEALPix.npy", np.resize(sky.counts.values, 12 * 256**2))
+        cubes = {
+            name: skysift.read_fits(folder / f"{name}.fits").compute().assign(model=sky.model.variable)
+            for name in ("field", "Aitoff")
+        }
+        cells = skysift.read_fits(folder / "HEALPix.npy", ordering="nested", frame="galactic").compute()
+    cubes |= {
+        "plate carrée": sky,
+        "HEALPix": cells.assign(model=("cell", np.resize(sky.model.values, cells.counts.size))),
+    }
+    jobs = {
+        "aperture, 2 pixels": lambda cube, scale: skysift.scan(cube, radius=f"{2 * scale}deg"),
+        "aperture, 20 pixels": lambda cube, scale: skysift.scan(cube, radius=f"{20 * scale}deg"),
+        "`fdr`": lambda cube, scale: skysift.scan(cube, alpha=0.05, correction="fdr"),
+        "`expected_false`": lambda cube, scale: skysift.scan(cube, expected_false=True),
+        "`multiscale`": lambda cube, scale: skysift.multiscale(cube),
+        "`ts_map`, σ = 1.2 pixels": lambda cube, scale: skysift.ts_map(cube, f"gaussian:{1.2 * scale}deg"),
+        "`detect`, 2 pixels": lambda cube, scale: skysift.detect(cube, radius=f"{2 * scale}deg"),
+        "`background`, 20 pixels": lambda cube, scale: skysift.background(cube, radius=f"{20 * scale}deg"),
+    }
+    row = table("By geometry, one thread, ns a pixel", "", *cubes)
+    for name, job in jobs.items():
+        job(cubes["field"].isel(x=slice(99), y=slice(99)), 0.002)  # loads the kernels
+        seconds = [
+            on_one_thread(lambda job=job, key=key: job(cubes[key], 0.002 if key == "field" else 0.2), 1)
+            for key in cubes
+        ]
+        row(
+            name,
+            *(f"{s * 1e9 / cube.counts.size:,.0f}" for s, cube in zip(seconds, cubes.values(), strict=True)),
+        )
+
+
+if __name__ == "__main__":
+    run(apertures, ts, geometries)
