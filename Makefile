@@ -3,7 +3,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN = $(VENV)/bin
 
-.PHONY: demo test lint bench
+.PHONY: demo test lint bench reference
 
 demo: $(VENV)/installed
 	$(BIN)/skysift demo
@@ -19,6 +19,9 @@ lint: $(VENV)/installed-dev
 
 bench: $(VENV)/installed
 	set -e; for script in benchmarks/bench_*.py; do $(BIN)/python $$script; done
+
+reference: $(VENV)/installed
+	$(BIN)/python tools/write_reference.py >docs/reference.md
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)

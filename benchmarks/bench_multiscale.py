@@ -15,7 +15,7 @@ from plain_multiscale import periodic
 
 
 def sky(level, side, kind):
-    """A smooth model. It lacks nothing; or blobs and sources; or ripples, edges and a source in 2,000 pixels."""
+    """A smooth model that lacks nothing; or blobs and sources; or ripples, edges and many sources."""
     random = np.random.default_rng(2)
     y, x = np.indices((side, side))
     model = level * (1 + 0.5 * np.sin(x / 90) * np.cos(y / 70))
