@@ -12,10 +12,10 @@ INTRODUCTION = """# Reference
 
 `make reference` writes this page from the code. `skysift COMMAND --help` and Python's `help` say more.
 
-Exit status is 0 when done, 1 on failure, with a message, and 2 on wrong usage. `SKYSIFT_DEBUG=1` shows tracebacks.
-Progress and warnings go to standard error. Every command also takes `--json`, which prints the summary alone, and
-`--quiet`. `DASK_NUM_WORKERS` limits the threads. In Python, an option is a keyword with `_` for `-`, and errors are
-kinds of `skysift.SkysiftError`.
+Exit status is 0 when done, 1 on failure, with a message, and 2 on wrong usage. `SKYSIFT_DEBUG=1` shows
+tracebacks. Progress and warnings go to standard error. Every command also takes `--json`, which prints the
+summary alone, and `--quiet`. `DASK_NUM_WORKERS` limits the threads. In Python, an option is a keyword with
+`_` for `-`, and errors are kinds of `skysift.SkysiftError`.
 """
 
 

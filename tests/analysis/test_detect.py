@@ -23,7 +23,7 @@ def field():
 
 
 @pytest.mark.parametrize("grid", GRIDS)
-@pytest.mark.parametrize("method", [{"radius": "4deg"}, {"psf": "gaussian:2.5deg"}])
+@pytest.mark.parametrize("method", [{"radius": "4deg"}, {"radius": "2px"}, {"psf": "gaussian:2.5deg"}])
 def test_a_source_on_the_seam_a_pole_or_a_border_appears_once(grid, method, tiny_blocks):
     cube = with_sources(GRIDS[grid](), AWKWARD, 2000, 2.5, 0.2)
     chunked = cube.chunk({dim: size // 2 for dim, size in cube.sizes.items()})
@@ -145,6 +145,7 @@ def test_regions_keep_names_as_text(tmp_path):
     "text",
     [
         "name,ra,dec\nCrab,83.5,22.25\n",
+        "name,RA (h),dec [rad]\nCrab,5.566667,0.388336\n",
         "\ufeffMy sources\r\n\r\nDEC;Name;RA\r\n22,25;Crab;83,5\r\n;;\r\n",
         "# Source_Name RAJ2000 DEJ2000\nCrab 05:34:00 +22:15:00\n",
         "ID\tRA (deg)\tDec (deg)\nCrab\t83.5\t22.25\nnowhere\t\t\n",

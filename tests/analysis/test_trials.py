@@ -61,6 +61,8 @@ def test_every_spelling_of_an_angle_agrees():
     for radius in (2, "2", "-1deg", "0px", "200deg", "1,5deg", "nan deg", "2 m"):
         with pytest.raises(skysift.OptionError, match="radius must be a size with its unit"):
             skysift.scan(cube, radius=radius)
+    with pytest.raises(skysift.OptionError, match="overlap itself"):
+        skysift.scan(sky_cube("all sky")[0], radius="10px")
     with pytest.raises(skysift.InputError, match="no sky coordinates"):
         skysift.scan(make_cube(), radius="1deg")
 

@@ -197,3 +197,71 @@ def test_the_command_notices_a_changed_psf(cli, tmp_path):
     assert summary["peak"]["ts"] == xr.open_zarr(tmp_path / "ts.zarr").ts.max()
     fits.writeto(tmp_path / "psf.fits", PSF**2, overwrite=True)
     assert "--overwrite" in cli("ts-map", "cube.zarr", "--psf", "psf.fits", "-o", "ts.zarr", status=1).stderr
+
+
+def two_bands(exposures):
+    """5,000 counts without noise, through a wide and a narrow PSF."""
+    lines = np.exp(-(np.arange(-20, 21) ** 2) / (2 * np.array([[4.0], [1.0]]) ** 2))
+    psfs = np.array([np.outer(line, line) / line.sum() ** 2 for line in lines])
+    shares = np.array([0.5, 0.3]) * exposures
+    counts = np.round(5000 * psfs * (shares / shares.sum())[:, None, None] + 100)
+    dims, edges = ("energy", "y", "x"), {name: ("energy", values[:2]) for name, (_, values) in EDGES.items()}
+    return xr.Dataset(
+        {"counts": (dims, counts), "model": (dims, 0 * counts + 100), "exposure": ("energy", exposures)},
+        edges,
+    ), psfs
+
+
+def test_the_psf_of_a_sum_follows_the_exposure_and_the_mask():
+    cube, psfs = two_bands(np.array([1.0, 30]))
+    assert skysift.ts_map(cube, psfs, sum_bands=True).amplitude[20, 20] == pytest.approx(5000, rel=0.01)
+
+    cube.model[0] = np.nan
+    summed, alone = skysift.ts_map(cube, psfs, sum_bands=True), skysift.ts_map(cube, psfs, bands=1)
+    assert_allclose(summed.amplitude, alone.amplitude, rtol=1e-5)
+    assert_allclose(summed.flux * 0.3 / 0.8, alone.flux, rtol=1e-5)
+
+
+def test_one_psf_serves_every_band():
+    cube, psfs = two_bands(np.ones(2))
+    xr.testing.assert_equal(skysift.ts_map(cube, psfs[1]), skysift.ts_map(cube, psfs[[1, 1]]))
+
+
+@pytest.mark.parametrize("options", [{"bands": 1}, {"sum_bands": True}])
+def test_a_fit_takes_the_same_psfs(options):
+    from skysift.models import PointSource, Template
+
+    cube, psfs = two_bands(np.array([1.0, 30]))
+    cube = cube.drop_vars("exposure").assign(mask=cube.energy_min > 1)
+    fit = skysift.fit(cube, [Template(), PointSource()], psf=psfs, **options)
+    assert_allclose(fit.model.squeeze(), cube.counts[1], atol=2)
+
+
+def test_the_peak_is_in_the_cubes_own_coordinates():
+    cube, psfs = two_bands(np.ones(2))
+    part = cube.assign_coords(x=np.arange(41), y=np.arange(41)).isel(x=slice(12, None), y=slice(5, None))
+    peak, (row,) = skysift.ts_map(part, psfs).skysift.summary()["peak"], skysift.detect(part, psf=psfs)
+    assert (peak["x"], peak["y"], round(row["x"]), round(row["y"])) == (20,) * 4
+
+
+def test_a_psf_file_means_the_same_on_a_flipped_or_polar_cutout(tmp_path):
+    cube, _ = sky_cube("field")
+    fits.writeto(tmp_path / "lopsided.fits", PSF, header(PSF.shape))
+    upright, flipped = (
+        skysift.ts_map(c, tmp_path / "lopsided.fits").ts for c in (cube, cube.isel(x=slice(None, None, -1)))
+    )
+    assert_allclose(flipped.sortby("x"), upright, rtol=1e-5, atol=1e-6)
+
+    line = np.exp(-(np.arange(-6, 7) ** 2) / 2 / 1.25**2)
+    fits.writeto(tmp_path / "round.fits", np.outer(line, line), header((13, 13), 2))
+    sky = with_sources(
+        on_image(make_cube((90, 180)), all_sky((90, 180))),
+        [SkyCoord(1, 75, unit="deg", frame="galactic")],
+        3e4,
+        2.5,
+        0.2,
+    )
+    peak = skysift.ts_map(
+        sky.isel(y=slice(60, None), x=slice(10, 170)), tmp_path / "round.fits"
+    ).skysift.summary()["peak"]
+    assert peak["amplitude"] == pytest.approx(3e4, rel=0.02)

@@ -3,7 +3,6 @@
 import dataclasses
 import itertools
 import math
-import os
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Annotated, Any
@@ -11,19 +10,19 @@ from typing import Annotated, Any
 import numpy as np
 import xarray as xr
 
+from skysift.analysis.exclusions import Exclude, exclusion_map
 from skysift.analysis.trials import Trials
 from skysift.blocks.cube import Cube
 from skysift.blocks.grid import Block
-from skysift.blocks.nearby.choosing import for_discs
+from skysift.blocks.nearby.choosing import for_discs, widest_on_grid
 from skysift.blocks.nearby.patch import NearbyPass, Patch
 from skysift.blocks.passes import CubePass, Maps, Pass, Summary
 from skysift.blocks.source import CubeArgument, Source
 from skysift.blocks.study import Clean, Study, analyse, summed_by_dask
 from skysift.errors import InputError, OptionError
-from skysift.formats.assembling import map_for_cube
 from skysift.formats.copying import Copy, copy_passes, with_counts_type
 from skysift.formats.derived import Usable
-from skysift.formats.maps import MapReader
+from skysift.formats.ingest import Ordering
 from skysift.kernels.pixels import Floats, Pixels
 from skysift.kernels.poisson import log_tail
 from skysift.options import (
@@ -31,12 +30,10 @@ from skysift.options import (
     Option,
     Output,
     Overwrite,
-    PathLike,
     SumBands,
     SumTime,
     checked,
     choice,
-    path,
 )
 from skysift.schema import VARIABLES, Variable
 from skysift.sky.lengths import Length, length
@@ -70,9 +67,8 @@ def background(
     source_radius: Annotated[
         Any, Option("The aperture in which sources are found and left out. 2px by default.", length, "R")
     ] = None,
-    exclude: Annotated[
-        PathLike | None, Option("Leave the pixels that are not 0 here out of the estimate.", path, "SRC")
-    ] = None,
+    exclude: Exclude = None,
+    ordering: Ordering = None,
     bands: Bands = None,
     sum_bands: SumBands = False,
     sum_time: SumTime = False,
@@ -93,11 +89,8 @@ def background(
     """
     arguments = dict(locals())
     arguments["cube"] = source = Source.of(cube)
-    reader, excluded = MapReader(), []
-    if exclude is not None and "counts" in source.arrays:
-        excluded = [
-            map_for_cube(os.fspath(exclude), "exclude", source.coords, source.arrays["counts"].sizes, reader)
-        ]
+    excluded = [exclusion_map(part, source, ordering) for part in exclude or () if "counts" in source.arrays]
+    arguments["exclude"] = [part if isinstance(part, str) else "an array" for part in exclude or ()]
 
     def run(counts_type: str) -> xr.Dataset:
         def plan(study: Study) -> list[Pass]:
@@ -147,7 +140,11 @@ def _estimate(study: Study, windows: _Windows, excluded: list[Array]) -> "_Estim
     """Estimate, find sources in the sum of the bands, and estimate again without them."""
     cube, driver = study.unsummed, study.summarise
     geometry = map_geometry(cube.label, study.coords, cube.sizes)
-    wide, narrow = for_discs(geometry, windows.radius * GROWTH[-1]), for_discs(geometry, windows.source)
+    room = max(widest_on_grid(geometry) / windows.radius.value, 1) if windows.radius.in_pixels else math.inf
+    wide, narrow = (
+        for_discs(geometry, windows.radius * min(GROWTH[-1], room)),
+        for_discs(geometry, windows.source),
+    )
 
     def without(sources: list[Array]) -> _Estimate:
         masks = [cube.arrays["mask"]] if "mask" in cube.arrays else []
@@ -229,6 +226,12 @@ class _Estimate(NearbyPass):
             for array in cube.arrays.values()
         ]
 
+    def parameters(self) -> dict[str, Any]:
+        return {**super().parameters(), "totals": None}
+
+    def context(self, block: Block) -> Any:
+        return [self.totals[_plane_key(block, plane)] for plane in self.planes(block)]
+
     def run(self, block: Block, cache: Cache, out: Maps) -> Summary:
         patch = self.nearby.patch(block)
         sample = self.cube.window(self.window(block), cache)
@@ -265,7 +268,7 @@ class _Estimate(NearbyPass):
         for factor in GROWTH:
             if (rings[0][0] >= ENOUGH_COUNTS).all():
                 break
-            rings.insert(0, window(windows.radius * factor))
+            rings.insert(0, window(min(windows.radius * factor, self.nearby.reach)))
         n, t = rings[0]
         for inner_n, inner_t in rings[1:]:
             enough = (inner_n >= ENOUGH_COUNTS) & (inner_t > 0)

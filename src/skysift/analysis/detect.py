@@ -11,9 +11,10 @@ from astropy.table import Table
 from scipy.special import erfc
 
 from skysift.analysis.source_table import source_table
+from skysift.analysis.spectra import band_psf, cube_psf
 from skysift.analysis.tails import to_sigma
 from skysift.analysis.trials import Correction, Radius, Trials, find_cut
-from skysift.analysis.ts_map import Index, SourceFit, band_psf, cube_psf
+from skysift.analysis.ts_map import Index, SourceFit
 from skysift.blocks.grid import Block
 from skysift.blocks.nearby.choosing import for_discs
 from skysift.blocks.nearby.patch import TOLERANCE, NearbyPass
@@ -23,6 +24,7 @@ from skysift.blocks.source import CubeArgument
 from skysift.blocks.study import observe
 from skysift.errors import InputError, OptionError
 from skysift.formats import catalogues
+from skysift.formats.derived import OnSky
 from skysift.formats.psf import Psf
 from skysift.formats.single_file import check_replaceable
 from skysift.kernels.peaks import SUPPORT, centroids, highest_within
@@ -30,6 +32,7 @@ from skysift.kernels.pixels import Floats, Pixels
 from skysift.kernels.poisson import log_tail
 from skysift.options import Alpha, Bands, Option, Overwrite, PathLike, SumBands, SumTime, checked, number
 from skysift.sky.geometry import Geometry, sky_of
+from skysift.sky.image import ImageGeometry
 from skysift.sky.lengths import Length, length
 from skysift.sky.scales import in_degrees, map_geometry, pixel_degrees
 from skysift.store.arrays import Cache
@@ -92,13 +95,17 @@ def detect(
 
     step: _Apertures | _Fits
     if psf is None:
+        if isinstance(geometry, ImageGeometry) and radius.in_pixels and OnSky.is_needed(geometry):
+            radius = Length(in_degrees(radius, geometry), False)  # the grid does not join the sky's rims
         level, cut = find_cut(study, Trials.fields(study, radius), alpha, correction)
         search = _Search.of(geometry, separation or radius * 2, radius * (1 / 1.5))
         nearby = for_discs(geometry, radius, search.halo)
         step = _Apertures(nearby.grid(study.cube), study.cube, nearby, search, cut)
         threshold, chance = {"alpha": alpha, "correction": correction, "p_cut": level}, level
     else:
-        spread = band_psf(study, cube_psf(study.source, psf, index), index)
+        spread = band_psf(
+            study.source, study.unsummed, cube_psf(study.source, psf, index), index, study.summarise
+        )
         core = spread.containment(0.68)
         search = _Search.of(geometry, separation or _at_least(core, 1.5, geometry), core * (1 / 1.5))
         step = _Fits(*SourceFit.fields(study, spread, index, search.halo), search, min_ts, core)  # type: ignore[call-arg]

@@ -1,6 +1,5 @@
 """The TS map: the likelihood ratio of a point source at each pixel, on top of the model."""
 
-import dataclasses
 from abc import abstractmethod
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
@@ -10,7 +9,7 @@ import numpy as np
 import xarray as xr
 
 from skysift import schema
-from skysift.blocks.arrays import Broadcast, Constant
+from skysift.analysis.spectra import band_psf, cube_psf, exposure_cube, spectrum
 from skysift.blocks.cube import Cube
 from skysift.blocks.grid import Block
 from skysift.blocks.nearby.choosing import on_grid, on_sphere
@@ -18,10 +17,8 @@ from skysift.blocks.nearby.patch import NearbyPass
 from skysift.blocks.passes import Maps, Summary
 from skysift.blocks.source import CubeArgument, Source
 from skysift.blocks.study import Study, analyse
-from skysift.errors import InputError
-from skysift.formats.axes import Axis
 from skysift.formats.derived import OnSky
-from skysift.formats.psf import Psf, Spread, read_psf
+from skysift.formats.psf import Psf, Spread
 from skysift.kernels.pixels import Floats, Pixels
 from skysift.options import Bands, Option, Output, Overwrite, SumBands, SumTime, checked, number
 from skysift.schema import Variable
@@ -69,42 +66,10 @@ def ts_map(
     arguments["psf"] = f"{spread.label} {digest(spread)}"  # a changed file is another option
 
     def plan(study: Study) -> list[_TsMap]:
-        return [_TsMap(*SourceFit.fields(study, band_psf(study, spread, index), index))]
+        used = band_psf(source, study.unsummed, spread, index, study.summarise)
+        return [_TsMap(*SourceFit.fields(study, used, index))]
 
     return analyse("ts-map", VERSION, arguments, plan, joint=True)
-
-
-def cube_psf(source: Source, psf: Any, index: float) -> Spread:
-    counts = source.arrays.get("counts")
-    return read_psf(psf, source.coords, counts and counts.sizes.get("energy"), index)  # type: ignore[arg-type]
-
-
-def band_psf(study: Study, spread: Spread, index: float) -> Spread:
-    """The PSF of each band that is in use, or of their sum."""
-    rows = (
-        np.eye(len(spread))[list(study.unsummed.bands or range(len(spread)))]
-        if len(spread) > 1
-        else np.ones((1, 1))
-    )
-    summed = len(spread) > 1 and "energy" in study.unsummed.summed
-    return spread.chosen(_spectrum(study, index)[None] @ rows if summed else rows)
-
-
-def _spectrum(study: Study, index: float) -> Floats:
-    """The share of a power law's photons in each band in use; equal if their energies are not known."""
-    cube = study.unsummed
-    count = study.source.arrays["counts"].sizes.get("energy", 1)
-    axis, chosen = Axis.from_coords(study.source.coords, "energy", count), list(cube.bands or range(count))
-    if axis.low is None or axis.high is None or len(chosen) == 1 or not axis.low[chosen].all():
-        if cube.sizes.get("energy", 1) > 1:
-            raise InputError(
-                f"{cube.label} does not give its bands' energies, or one starts at 0, so a source cannot be "
-                f"split among them. Sum them ({schema.SUM_OPTION['energy']}), or ingest with --energy-edges."
-            )
-        return np.full(len(chosen), 1 / len(chosen))
-    low, width = axis.low[chosen] / axis.low[chosen].min(), np.log(axis.high[chosen] / axis.low[chosen])
-    photons = low ** (1 - index) * (np.expm1((1 - index) * width) / (1 - index) if index != 1 else width)
-    return photons / photons.sum()
 
 
 @dataclass(frozen=True, eq=False)
@@ -130,20 +95,17 @@ class SourceFit(NearbyPass):
         else:
             psf = spread.as_profiles(geometry)
             nearby = on_sphere(geometry, Length(psf[1], False), halo, beyond=True)
-        exposed = None
-        if "exposure" in planes.arrays:
-            # A sum takes exposure only from where it takes counts.
-            everywhere = {
-                "counts": Broadcast(Constant(0.0), planes.all_sizes),
-                "exposure": planes.arrays["exposure"],
-            }
-            arrays = dict(planes.arrays) if planes.summed else everywhere
-            arrays["model"] = Broadcast(arrays["exposure"], planes.all_sizes)
-            exposed = dataclasses.replace(
-                planes, arrays=arrays, summed=tuple(d for d in planes.summed if d != "energy")
-            )
+        exposed = exposure_cube(planes) if "exposure" in planes.arrays else None
         units = study.source.variable_attrs.get("exposure", {}).get("units")
-        return nearby.grid(cube, joint=True), cube, nearby, psf, _spectrum(study, index), exposed, units
+        return (
+            nearby.grid(cube, joint=True),
+            cube,
+            nearby,
+            psf,
+            spectrum(study.source, planes, index),
+            exposed,
+            units,
+        )
 
     @property
     def arrays(self) -> Iterable[Any]:
@@ -207,11 +169,17 @@ class SourceFit(NearbyPass):
 
 
 def _is_flat(geometry: ImageGeometry, spread: Spread) -> bool:
+    """Whether one image of the PSF serves every pixel."""
     if not geometry.on_sky:
         return True
-    if spread.images is not None or spread.in_pixels:
-        return not geometry.edges().wraps and not OnSky.is_needed(geometry)
-    return even_metric(geometry) is not None
+    metric = even_metric(geometry)
+    if spread.images is None and not spread.in_pixels:
+        return metric is not None
+    if geometry.edges().wraps or OnSky.is_needed(geometry):
+        return False
+    # An array is in pixels. A file with a WCS is in square pixels on the sky, which these may not be.
+    square = metric is not None and np.allclose(metric / metric[0, 0], np.eye(2), atol=0.02)
+    return square or spread.image_scale is None or not spread.is_round()
 
 
 @dataclass(frozen=True, eq=False)
@@ -255,9 +223,12 @@ class _TsMap(SourceFit):
 
     def describe(self, total: Summary) -> dict[str, Any]:
         peak = total["peak"]
-        found = {
-            "ts": peak["ts"],
-            "amplitude": peak["amplitude"],
-            **dict(zip(self.grid.dims, peak["place"], strict=True)),
-        }
+        place, geometry = dict(zip(self.grid.dims, peak["place"], strict=True)), self.nearby.geometry
+        runs = (
+            {"y": geometry.rows, "x": geometry.columns}
+            if isinstance(geometry, ImageGeometry)
+            else {"cell": geometry.cells}
+        )
+        place |= {dim: int(numbers[place[dim]]) for dim, numbers in runs.items()}
+        found = {"ts": peak["ts"], "amplitude": peak["amplitude"], **place}
         return {**total, "peak": found if total["tested"] else None}

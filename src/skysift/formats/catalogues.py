@@ -11,7 +11,7 @@ import numpy as np
 from astropy.coordinates import Angle, SkyCoord
 from astropy.table import Column, Table
 
-from skysift.errors import InputError
+from skysift.errors import InputError, OptionError
 from skysift.formats.axes import CREATOR
 from skysift.formats.hdus import find_hdu
 from skysift.formats.maps import MapReader
@@ -31,6 +31,13 @@ FORMATS |= dict.fromkeys((".fits", ".fit", ".fts", ".fits.gz", ".fit.gz"), "fits
 _POSITIONS = {
     "icrs": (r"_?RA_?(J?2000|ICRS|DEG)?", r"_?DEC?_?(J?2000|ICRS|DEG)?"),
     "galactic": (r"_?GLON|L|LII", r"_?GLAT|B|BII"),
+}
+_UNITS = {  # in degrees
+    r"|°|d|deg(ree)?s?|j?2000(\.0)?|icrs|fk5|.*:.*|[hd]ms": 1.0,
+    r"h|hrs?|hours?|hourangle": 15.0,
+    r"rad(ian)?s?": 180 / np.pi,
+    r"arcmin": 1 / 60,
+    r"arcsec": 1 / 3600,
 }
 _NAMES = (
     "SOURCE_NAME",
@@ -122,7 +129,13 @@ def origin(catalogue: Any) -> list[Folder]:
 
 def read_known(catalogue: Any) -> tuple[SkyCoord, Any]:
     """The positions and names in a Table or a file. Rows without a position are left out."""
-    label = "The catalogue" if isinstance(catalogue, Table) else path(catalogue)
+    if isinstance(catalogue, SkyCoord):
+        catalogue = Table(
+            {"ra": catalogue.icrs.ra.deg.reshape(-1), "dec": catalogue.icrs.dec.deg.reshape(-1)}
+        )
+    if not isinstance(catalogue, Table | str | os.PathLike):
+        raise OptionError("match must be a catalogue's path, an astropy Table or a SkyCoord.")
+    label = "The catalogue" if isinstance(catalogue, Table) else os.fspath(catalogue)
     tables = [catalogue] if isinstance(catalogue, Table) else _tables(label)
     for table in tables:
         named = {
@@ -143,7 +156,11 @@ def read_known(catalogue: Any) -> tuple[SkyCoord, Any]:
                         "Mend them."
                     )
                 column = next((named[key] for key in _NAMES if key in named), None)
-                names = [f"row {i}" for i in range(len(table))] if column is None else table[column]
+                names = (
+                    [f"row {i}" for i in range(len(table))]
+                    if column is None
+                    else np.ma.filled(table[column].astype(str), "")
+                )
                 texts = np.array(
                     [(n.decode(errors="replace") if isinstance(n, bytes) else str(n)).strip() for n in names]
                 )
@@ -191,6 +208,7 @@ def _text_table(name: str) -> Table:
     start = next((i for i, line in enumerate(lines[:50]) if wanted.search(line)), 0)
     header = lines[start].lstrip("# ")
     separator = max(",;\t|", key=header.count) if set(",;\t|") & set(header) else " "
+    # All as text, so that a name such as 007 stays whole.
     return Table.read(
         [header, *lines[start + 1 :]],
         format="ascii.csv",
@@ -198,22 +216,26 @@ def _text_table(name: str) -> Table:
         comment="#",
         guess=False,
         fast_reader=False,
+        converters={"*": str},
     )
 
 
 def _degrees(label: str, column: Any, hours: bool) -> Any:
-    """Numbers are in the column's unit, or degrees. Sexagesimal right ascensions are in hours."""
-    if column.dtype.kind in "iuf":
-        unit = (
-            column.unit if isinstance(column.unit, u.UnitBase) and column.unit.is_equivalent(u.deg) else u.deg
+    """Numbers are in the column's unit, or that in its name, or degrees. Sexagesimal RA is in hours."""
+    stated = str(column.unit or next(iter(re.findall(r"[(\[](.*?)[)\]]", column.name)), "")).strip().lower()
+    scale = next((factor for spelling, factor in _UNITS.items() if re.fullmatch(spelling, stated)), None)
+    if scale is None:
+        raise InputError(
+            f"{label}: {column.name} is in {stated}, which is not a known angle. Give it in degrees."
         )
-        return np.ma.filled(np.ma.asarray(getattr(column, "value", column), float), np.nan) * unit.to(u.deg)
+    if column.dtype.kind in "iuf":
+        return np.ma.filled(np.ma.asarray(getattr(column, "value", column), float), np.nan) * scale
     degrees = []
     for row, value in enumerate(column):
         text = "" if value is np.ma.masked else str(value).strip().replace("−", "-")
         try:
             if re.fullmatch(r"[-+]?\d*[.,]?\d*(e[-+]?\d+)?|nan", text, re.IGNORECASE):
-                degrees.append(float(text.replace(",", ".") or "nan"))
+                degrees.append(float(text.replace(",", ".") or "nan") * scale)
             else:
                 degrees.append(Angle(text, unit=u.hourangle if hours else u.deg).deg)
         except ValueError:

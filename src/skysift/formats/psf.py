@@ -19,7 +19,7 @@ from skysift.options import Option
 from skysift.sky.geometry import Geometry
 from skysift.sky.image import ImageGeometry
 from skysift.sky.lengths import Length, length
-from skysift.sky.scales import in_degrees, map_geometry, metrics_at, pixel_degrees
+from skysift.sky.scales import in_degrees, metrics_at, pixel_degrees
 from skysift.store.arrays import Cache
 
 Floats = NDArray[np.float64]
@@ -62,7 +62,11 @@ class Spread:
                     f"{self.label} has pixels of {self.image_scale:.6g}°, but the cube's are {scale:.6g}°. "
                     "Make the PSF on the cube's pixel scale."
                 )
-            return self.images
+            # A file is the way up of the image that the cube was cut from.
+            steps = [
+                np.sign(run.step) if self.image_scale else 1 for run in (geometry.rows, geometry.columns)
+            ]
+            return np.ascontiguousarray(self.images[:, :: steps[0], :: steps[1]])
         metric = np.eye(2)
         if not self.in_pixels:
             in_degrees(Length(self.reach, False), geometry)  # which refuses a cube with no sky
@@ -75,9 +79,26 @@ class Spread:
             return np.asarray(self.profiles), in_degrees(Length(self.reach, self.in_pixels), geometry)
         if isinstance(geometry, ImageGeometry):
             self.as_images(geometry)  # which refuses another pixel scale
-        profiles, reach = _radial(self.label, self.images)
+        if not self.is_round():
+            raise InputError(
+                f"{self.label} is not round, but on an all-sky or HEALPix map a PSF has no direction. "
+                "Give a radial one: a round image, a gtpsf table or gaussian:SIGMA."
+            )
+        profiles, reach = _radial(self.images)
         return profiles, reach * self.image_scale if self.image_scale else in_degrees(
             Length(reach, True), geometry
+        )
+
+    def is_round(self) -> bool:
+        if (images := self.images) is None:
+            return True
+        dy, dx = np.indices(images.shape[1:]) - (np.array(images.shape[1:])[:, None, None] - 1) / 2
+        stretch, size = (
+            np.abs((images * moment).sum(axis=(1, 2))) for moment in ((dx + 1j * dy) ** 2, dx**2 + dy**2)
+        )
+        return bool(
+            (stretch <= 0.1 * size).all()
+            and np.abs(_rings(images)[2] - images).sum(axis=(1, 2)).max() <= 0.15
         )
 
     def containment(self, share: float) -> Length:
@@ -97,6 +118,8 @@ def _psf_option(value: Any) -> Any:
     if isinstance(value, str | os.PathLike):
         return os.fspath(value)
     try:
+        if isinstance(value, xr.DataArray) and {"y", "x"} <= set(value.dims):
+            value = value.transpose(..., "y", "x")
         return value if isinstance(value, Spread) else np.array(value, np.float64)
     except (TypeError, ValueError):
         raise ValueError("an array, a file or gaussian:SIGMA") from None
@@ -106,11 +129,6 @@ Psf = Annotated[
     Any,
     Option("A PSF image, one a band, a gtpsf table, or gaussian:0.1deg (σ).", _psf_option, "SRC", named=True),
 ]
-
-
-def psf_images(psf: Any, coords: xr.Dataset, sizes: dict[str, int]) -> Floats:
-    """One image, or one for each band of the cube."""
-    return read_psf(psf, coords, sizes.get("energy")).as_images(map_geometry("The cube", coords, sizes))
 
 
 def read_psf(psf: Any, coords: xr.Dataset, bands: int | None, index: float = 2.0) -> Spread:
@@ -256,26 +274,19 @@ def _drawn(spread: Spread, metric: Floats) -> Floats:
     return _centred(spread.label, np.array(images))
 
 
-def _radial(label: str, images: Floats) -> tuple[Floats, float]:
-    """The profiles of images that are round, and their reach in pixels."""
-    distances = _distances(images.shape[1:])
-    radii, ring = np.unique(distances, return_inverse=True)
+def _rings(images: Floats) -> tuple[Floats, Floats, Floats]:
+    """The distances of pixels from the centre, each image's mean at each, and the images made of those."""
+    radii, ring = np.unique(_distances(images.shape[1:]), return_inverse=True)
     rings = np.array(
         [np.bincount(ring.ravel(), image.ravel()) / np.bincount(ring.ravel()) for image in images]
     )
-    dy, dx = np.indices(distances.shape) - (np.array(distances.shape)[:, None, None] - 1) / 2
-    stretch = np.abs((images * (dx + 1j * dy) ** 2).sum(axis=(1, 2))) / np.maximum(
-        (images * distances**2).sum(axis=(1, 2)), 1e-9
-    )
-    if (
-        np.abs(rings[:, ring.reshape(distances.shape)] - images).sum(axis=(1, 2)).max() > 0.15
-        or stretch.max() > 0.1
-    ):
-        raise InputError(
-            f"{label} is not round, but on an all-sky or HEALPix map a PSF has no direction. "
-            "Give a radial one: a round image, a gtpsf table or gaussian:SIGMA."
-        )
-    reach = min(distances.shape) / 2
+    return radii, rings, rings[:, ring.reshape(images.shape[1:])]
+
+
+def _radial(images: Floats) -> tuple[Floats, float]:
+    """The profiles of images that are round, and their reach in pixels."""
+    radii, rings, _ = _rings(images)
+    reach = min(images.shape[1:]) / 2
     nodes = np.linspace(0, reach, _SAMPLES)
     # The logarithm of a PSF's core is nearly straight in the square of the radius.
     return np.exp([np.interp(nodes**2, radii**2, np.log(values.clip(1e-300))) for values in rings]), reach

@@ -34,7 +34,9 @@ def fit_image(counts: Floats, model: Floats, psf: Floats, weights: Floats) -> Fl
             share += running[row, -1] * inside[row : row + shape[0], columns - 1 :]
         total += weight * share
     out = np.zeros((3, *shape))
-    _fit_image(counts, inverse, np.array(psf), np.array(weights, order="C"), slope, curvature, total, out)
+    _fit_image(
+        counts, inverse, np.array(psf, order="C"), np.array(weights, order="C"), slope, curvature, total, out
+    )
     return out
 
 
@@ -118,7 +120,7 @@ def fit_points(
     weights: Floats,
 ) -> Floats:
     """The same for the points of some leaves, with profiles that reach `reach` radians."""
-    chord = 2 * np.sin(reach / 2)
+    chord = 2 * np.sin(min(reach, np.pi) / 2)
     angles = 2 * np.arcsin(np.linspace(0, chord / 2, profiles.shape[1]))
     tables = np.array(
         [np.interp(angles, np.linspace(0, reach, len(angles)), profile) for profile in profiles]
@@ -131,7 +133,7 @@ def fit_points(
         leaves,
         np.pad(tables, [(0, 0), (0, 1)]),
     )
-    return _fit_points(tuple(tree), *arrays, float(chord), np.array(weights, order="C"))
+    return _fit_points(tuple(tree), *arrays, float(chord) * (1 + 1e-12), np.array(weights, order="C"))
 
 
 @kernel

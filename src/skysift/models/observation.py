@@ -12,7 +12,7 @@ import xarray as xr
 from numpy.typing import NDArray
 
 from skysift import schema
-from skysift.blocks.arrays import Derived, MemoryArray, Sum, Taken, broadcast_sizes
+from skysift.blocks.arrays import Derived, MemoryArray, Sum, broadcast_sizes
 from skysift.blocks.cube import Cube, select
 from skysift.blocks.grid import Block, Grid, fit_grid
 from skysift.blocks.source import Source, missing_variable
@@ -22,6 +22,7 @@ from skysift.models.linear import Linear, Template
 from skysift.models.patch import Frame, Patch
 from skysift.store.arrays import Array, Cache, Region
 
+_INDEX = 2.0  # of the power law that mixes the PSFs of summed bands
 _PIECE = 1 << 15  # voxels: with their derivatives, they stay in the processor's cache
 _NO_MODEL = MemoryArray(xr.Variable((), np.uint8(0)))
 
@@ -96,7 +97,7 @@ def observe(
 
     if "exposure" in kept and any(component.exposure for component in components):
         reads["exposure"] = kept["exposure"]
-    variables = {name: _in_bands(array, cube.bands) for name, array in reads.items()}
+    variables = {name: cube.on_bands(array) for name, array in reads.items()}
     arrays = {**cube.arrays, "model": _NO_MODEL}
     if cube.summed:
         for name, array in variables.items():
@@ -109,7 +110,9 @@ def observe(
 
     frame = Frame.of(cube.sizes, coords, cube.bands if "energy" in cube.sizes else None)
     if psf is not None:
-        from skysift.formats.psf import psf_images
+        from skysift.analysis.spectra import band_psf, cube_psf
+        from skysift.blocks.drivers import Driver
+        from skysift.sky.scales import map_geometry
 
         if not any(component.convolved or component.on_image for component in components):
             raise OptionError(
@@ -118,7 +121,8 @@ def observe(
             )
         for component in components:
             Component.on(component, frame)
-        frame = frame.with_psf(psf_images(psf, coords, cube.sizes))
+        spread = band_psf(source, cube, cube_psf(source, psf, _INDEX), _INDEX, Driver("psf"))
+        frame = frame.with_psf(spread.as_images(map_geometry(cube.label, coords, cube.sizes)))
     applied = tuple(component.on(frame) for component in components)
     return Observation(Cube(cube.label, arrays, cube.bands), variables, frame, applied), coords
 
@@ -136,10 +140,6 @@ def _variable(source: Source, name: str) -> Array:
     array = source.arrays[name]
     schema.check_variable(source.label, name, array.sizes, array.dtype, source.arrays["counts"].sizes)
     return array
-
-
-def _in_bands(array: Array, bands: tuple[int, ...] | None) -> Array:
-    return Taken(array, "energy", bands) if bands and "energy" in array.dims else array
 
 
 def _part(values: NDArray[Any], within: tuple[slice, ...]) -> NDArray[Any]:

@@ -18,7 +18,7 @@ def geometry_of(cube: xr.Dataset) -> Geometry | None:
     """The geometry, or None if the cube carries none."""
     attrs = cube[SKY].attrs if SKY in cube.coords else {}
     if "nside" in attrs and "cell" in cube.coords:
-        cells = _evenly_spaced(cube, "cell")
+        cells = evenly_spaced(cube, "cell")
         numbers = (
             cells
             if cells is not None and cells.step == 1
@@ -26,7 +26,7 @@ def geometry_of(cube: xr.Dataset) -> Geometry | None:
         )
         return HealpixGeometry(check_nside("The cube", attrs["nside"]), attrs.get("frame"), numbers)
     if "fits_header" in attrs and "x" in cube.coords and "y" in cube.coords:
-        rows, columns = _evenly_spaced(cube, "y"), _evenly_spaced(cube, "x")
+        rows, columns = evenly_spaced(cube, "y"), evenly_spaced(cube, "x")
         if rows is None or columns is None:
             raise InputError(
                 "The cube's x or y are not evenly spaced pixel numbers, so no WCS describes it. "
@@ -53,7 +53,7 @@ def image_of(cube: xr.Dataset) -> ImageGeometry:
     return geometry
 
 
-def _evenly_spaced(cube: xr.Dataset, dim: str) -> range | None:
+def evenly_spaced(cube: xr.Dataset, dim: str) -> range | None:
     index: Any = cube.indexes.get(dim)
     if isinstance(index, pd.RangeIndex):
         return range(index.start, index.stop, index.step)

@@ -102,7 +102,10 @@ class ImageGeometry:
             return BarycentricMeanEcliptic(equinox=f"J{wcs.wcs.equinox if wcs.wcs.equinox > 0 else 2000}")
         if wcs.wcs.lngtyp not in ("RA", "GLON"):
             return {"SLON": Supergalactic()}.get(wcs.wcs.lngtyp)
-        return wcs_to_celestial_frame(wcs)
+        try:
+            return wcs_to_celestial_frame(wcs)
+        except ValueError:  # such as apparent places, RADESYS = GAPPT
+            return None
 
     def lonlat(self, x: ArrayLike, y: ArrayLike) -> tuple[NDArray[np.float64], NDArray[np.float64]]:
         """Degrees in the image's frame, at the parent's pixel numbers; NaN off the sky."""

@@ -16,7 +16,7 @@ _SPELLINGS = {
 MOST_PIXELS = 100_000
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, order=True)
 class Length:
     value: float
     in_pixels: bool  # else in degrees

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from skysift.errors import InputError
 from skysift.schema import show_sizes
-from skysift.sky.geometry import Geometry, geometry_of
+from skysift.sky.geometry import Geometry, evenly_spaced, geometry_of
 from skysift.sky.healpix import HealpixGeometry, nside_of
 from skysift.sky.image import ImageGeometry
 from skysift.sky.lengths import Length
@@ -22,7 +22,10 @@ def map_geometry(label: str, coords: xr.Dataset, sizes: dict[str, int]) -> Geome
     """The geometry for work on neighbouring pixels. A bare image or whole HEALPix sky has one too."""
     geometry = geometry_of(coords)
     if geometry is None and {"y", "x"} <= set(sizes):
-        geometry = ImageGeometry.of(None, (sizes["y"], sizes["x"]))
+        numbered = (evenly_spaced(coords, dim) if dim in coords else None for dim in "yx")
+        geometry = ImageGeometry(
+            "", *(run or range(sizes[dim]) for run, dim in zip(numbered, "yx", strict=True))
+        )
     elif geometry is None and (nside := nside_of(sizes.get("cell", 0))) and not nside & (nside - 1):
         cells = coords["cell"].values.astype(np.int64) if "cell" in coords else range(sizes["cell"])
         geometry = HealpixGeometry(nside, None, cells) if max(cells[0], cells[-1]) < sizes["cell"] else None

@@ -7,7 +7,8 @@ from collections.abc import Sequence
 from typing import Annotated, Any
 
 from skysift import schema
-from skysift.analysis.fitting.excluding import Exclude, without
+from skysift.analysis.exclusions import Exclude
+from skysift.analysis.fitting.excluding import without
 from skysift.analysis.fitting.output import cube_passes
 from skysift.analysis.fitting.result import FitResult, profile_intervals, state_of, summarise_now
 from skysift.analysis.fitting.solving import solve

@@ -4,6 +4,8 @@ import math
 
 from skysift.blocks.nearby.patch import Neighbourhood
 from skysift.blocks.nearby.rows import Parallels, Rows
+from skysift.errors import OptionError
+from skysift.sky.edges import Edges
 from skysift.sky.geometry import Geometry
 from skysift.sky.healpix import HealpixGeometry
 from skysift.sky.image import ImageGeometry
@@ -32,6 +34,10 @@ def on_grid(
 ) -> Rows:
     """`reach` is in pixels. The halo is an angle on a map that wraps, since pixels meet at its poles."""
     edges, shape = geometry.edges(), None
+    if reach.value > widest_on_grid(geometry):
+        raise OptionError(
+            f"A disc of {reach} would overlap itself over this map's pole. Give the radius as an angle."
+        )
     if halo and (edges.wraps or not halo.in_pixels):
         degrees = in_degrees(halo, geometry)
         shape = _parallels(geometry, degrees) or even_metric(geometry)
@@ -41,6 +47,12 @@ def on_grid(
             else Length(degrees, False)
         )
     return Rows(geometry, reach, halo, edges, shape, box)
+
+
+def widest_on_grid(geometry: Geometry) -> float:
+    """The largest radius in pixels that counts no pixel twice."""
+    edges = geometry.edges() if isinstance(geometry, ImageGeometry) else Edges()
+    return math.inf if edges.top is None and edges.bottom is None else geometry.sizes["x"] // 4 - 0.01
 
 
 def on_sphere(geometry: Geometry, reach: Length, halo: Length | None, beyond: bool = False) -> Neighbourhood:

@@ -1,0 +1,145 @@
+"""Every feature through every interface, and on inputs that nothing was tuned to.
+
+python benchmarks/bench_everywhere.py [PART]...
+"""
+
+import math
+import warnings
+
+import numpy as np
+import xarray as xr
+from bench_scan import bare_copy
+from timing import SKYSIFT, best, command, removing, run, scratch, table
+
+import skysift
+from skysift.models import Template
+
+FEATURES = {
+    "`scan`": ("scan", {}),
+    "`scan`, bands summed": ("scan", {"sum_bands": True}),
+    "`scan`, aperture": ("scan", {"radius": "2px"}),
+    "`scan`, fdr": ("scan", {"alpha": 0.05, "correction": "fdr"}),
+    "`multiscale`": ("multiscale", {}),
+    "`moments`": ("moments", {"of": "energy"}),
+    "`detect`": ("detect", {"radius": "2px"}),
+    "`fit`": ("fit", {}),
+    "`background`": ("background", {"radius": "20px", "sum_bands": True}),
+    "`ts_map`": ("ts_map", {"psf": "gaussian:1.2px", "sum_bands": True}),
+}
+
+
+def in_python(name, options, cube, out):
+    if name == "fit":
+        return skysift.fit(cube, [Template()])
+    return getattr(skysift, name)(cube, **options, **({} if name == "detect" else {"output": out}))
+
+
+def on_the_accessor(name, options, cube):
+    method = getattr(skysift.open_cube(cube).skysift, name)
+    result = method([Template()]) if name == "fit" else method(**options)
+    return result.compute() if isinstance(result, xr.Dataset) else result
+
+
+def as_words(name, options, cube, out):
+    words = [SKYSIFT, name.replace("_", "-"), cube, *([] if name in ("detect", "fit") else ["-o", out])]
+    for key, value in options.items():
+        words += [f"--{key.replace('_', '-')}", *([] if value is True else [value])]
+    return words
+
+
+def interfaces():
+    columns = (
+        "Python, stored",
+        "accessor, to memory",
+        "`local` cluster",
+        "command, with start-up",
+        "its peak MB",
+    )
+    row = table("Each interface, 8×900×1800, wall s", "", *columns)
+    with scratch() as folder:
+        cube, out, cells = folder / "cube.zarr", folder / "out.zarr", {}
+        skysift.simulate((8, 900, 1800), output=cube)
+
+        def timed(function, *arguments):
+            return f"{best(lambda: function(*arguments), 2, removing(out)).wall:.2f}"
+
+        for title, job in FEATURES.items():
+            cells[title] = [timed(in_python, *job, cube, out), timed(on_the_accessor, *job, cube)]
+        with skysift.connect("local"):
+            for title, job in FEATURES.items():
+                cells[title].append(timed(in_python, *job, cube, out))
+        for title, job in FEATURES.items():
+            cost = command(*as_words(*job, cube, out), repeats=1, before=removing(out))
+            row(title, *cells[title], f"{cost.wall:.2f}", f"{cost.megabytes:.0f}")
+        row("bare copy", timed(bare_copy, cube, out), *"    ")
+
+
+def odd_cubes(sky, folder):
+    """Each with the chunks of its counts and its model."""
+    random, usual = np.random.default_rng(0), [(1, 900, 900)] * 2
+
+    def drawn(factor):
+        return sky.assign(
+            model=sky.model * factor,
+            counts=sky.counts.copy(data=random.poisson(sky.model * factor).astype("i4")),
+        )
+
+    yield "usual", sky, usual
+    yield "empty", sky.assign(counts=0 * sky.counts), usual
+    yield "sparse", drawn(0.003), usual
+    yield "bright", drawn(300), usual
+    yield "model 5× too low", drawn(5).assign(model=sky.model), usual
+    yield "float64", sky.astype(float), usual
+    yield "half masked", sky.assign(mask=(("y", "x"), random.random(sky.counts.shape[1:]) < 0.5)), usual
+    yield "tiles of 64×64", sky, [(1, 64, 64)] * 2
+    yield "whole planes", sky, [(1, 1800, 3600)] * 2
+    yield "spectra", sky, [(4, 200, 200)] * 2
+    yield "counts in planes, model in spectra", sky, [(1, 1800, 3600), (4, 200, 200)]
+    np.save(folder / "grid.npy", np.zeros(12 * 512**2, "u1"))
+    grid = skysift.read_fits(folder / "grid.npy", ordering="nested", frame="galactic")
+    flat = {
+        name: (("energy", "cell"), sky[name].values.reshape(4, -1)[:, : grid.sizes["cell"]]) for name in sky
+    }
+    yield (
+        "HEALPix",
+        xr.Dataset(flat, grid.coords).assign_coords(sky.drop_dims(["y", "x"]).drop_vars("sky").coords),
+        [(1, 1 << 20)] * 2,
+    )
+
+
+def inputs():
+    features = dict(list(FEATURES.items())[:8])
+    row = table("Stores that xarray wrote, 4×1800×3600, wall ns a voxel", "", *features)
+    with scratch() as folder:
+        cube, out = folder / "cube.zarr", folder / "out.zarr"
+        for name, sky, (counts, model) in odd_cubes(skysift.simulate((4, 1800, 3600)).compute(), folder):
+            with warnings.catch_warnings(action="ignore"):
+                sky.to_zarr(
+                    cube, mode="w", encoding={"counts": {"chunks": counts}, "model": {"chunks": model}}
+                )
+                repeats = 2 if name == "usual" else 1  # the first loads the kernels
+                costs = [
+                    best(lambda job=job: in_python(*job, cube, out), repeats, removing(out))
+                    for job in features.values()
+                ]
+            row(name, *(f"{cost.wall * 1e9 / sky.counts.size:.1f}" for cost in costs))
+
+
+def sizes():
+    """Needs about 7 GB of disk."""
+    features = {title: FEATURES[title] for title in ("`scan`", "`multiscale`", "`detect`")}
+    row = table("Growth, wall s and ns a voxel", "voxels", *features)
+    with scratch() as folder:
+        cube, out = folder / "cube.zarr", folder / "out.zarr"
+        for shape in [(100, 100), (1000, 1000), (10, 1000, 1000), (10, 2250, 4500), (10, 7100, 14200)]:
+            skysift.simulate(shape, output=cube, overwrite=True)
+            voxels = math.prod(shape)
+            walls = [
+                best(lambda job=job: in_python(*job, cube, out), 3 if voxels < 2e7 else 1, removing(out)).wall
+                for job in features.values()
+            ]
+            row(f"{voxels:.0e}", *(f"{wall:.3g} s, {wall * 1e9 / voxels:.1f}" for wall in walls))
+
+
+if __name__ == "__main__":
+    run(interfaces, inputs, sizes)
