@@ -74,6 +74,13 @@ class PixelTest(Trials):
     def maps(self) -> Mapping[str, Variable]:
         return {name: VARIABLES[name] for name in ("signed_logp", "residual")}
 
+    def parameters(self) -> dict[str, Any]:
+        return {
+            **super().parameters(),
+            "planes": list(self.planes.labels),
+            "told": None,
+        }  # the rest only labels
+
     def compute(self, block: Block, pixels: Pixels, out: Maps) -> Summary:
         planes = math.prod(self.planes.shape(block))
         tested = self.tested(block, pixels)

@@ -3,6 +3,7 @@
 import itertools
 import uuid
 from collections.abc import Iterator, Mapping, Sequence
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -88,6 +89,19 @@ class Derived(Array):
     def leaves(self) -> Iterator[Array]:
         return (leaf for array in self.inputs for leaf in array.leaves())
 
+    def form(self, region: Region) -> Any:
+        return [self.signature, [array.form(part) for array, part in self.parts(region)]]
+
+    def settings(self) -> dict[str, Any]:
+        """All that turns its parts into values."""
+        return {
+            name: value for name, value in vars(self).items() if name not in ("inputs", "shape", "chunks")
+        }
+
+    @cached_property
+    def signature(self) -> str:
+        return digest(type(self).__name__, self.settings())
+
 
 class Taken(Derived):
     """Some positions along one dimension of another array."""
@@ -144,6 +158,9 @@ class Constant(Array):
 
     def leaves(self) -> Iterator[Array]:
         return iter(())
+
+    def identity(self) -> str:
+        return digest(self._value)
 
 
 def broadcast_sizes(arrays: Sequence[Array]) -> dict[str, int]:

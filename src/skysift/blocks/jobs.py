@@ -7,8 +7,8 @@ from typing import Any
 
 import xarray as xr
 
-from skysift.blocks import lazy, summaries
-from skysift.blocks.drivers import STAGES, Driver, StoredDriver
+from skysift.blocks import lazy, revising, summaries
+from skysift.blocks.drivers import STAGES, Driver, Forecast, Foreseen, StoredDriver
 from skysift.blocks.memory import TooLargeError
 from skysift.blocks.passes import Pass, Summary
 from skysift.blocks.source import Source
@@ -22,6 +22,8 @@ from skysift.store.coords import coords_digest, json_attrs
 from skysift.store.folder import Folder, without_credentials
 from skysift.store.manifest import FORMAT, RECORDS
 from skysift.store.publishing import Destination
+from skysift.store.reading import StoredArray
+from skysift.store.versions import discard
 from skysift.version import __version__
 
 Summarise = Callable[[Pass], Summary]
@@ -42,22 +44,47 @@ class Job:
     def run(self, plan: Plan, output: PathLike | None, overwrite: bool) -> xr.Dataset:
         if output is None:
             return self._lazily(plan)
+        if (revision := revising.active()) is not None:
+            return self._revise(plan, revision)
         destination = Destination(Folder.at(output), [*self.origins, *self._locations()])
         with destination.claimed():
             identity = self._identity()
             recipe = digest(self.name, self.version, self._options(), identity, coords_digest(self.coords))
             if not destination.is_done(recipe, overwrite):
+                work = destination.work(recipe)
                 try:
-                    self._fill(destination.work(recipe), plan, recipe, identity)
+                    self._fill(StoredDriver(self.name, work), work, plan, recipe, identity)
                 except SkysiftError as error:
-                    # Mended input has another recipe, so work on bad input is of no use.
-                    is_bad = isinstance(error, InputError) and not isinstance(error, TooLargeError)
-                    if is_bad or not (destination.work(recipe) / RECORDS).names():
+                    if _is_bad_input(error) or not (work / RECORDS).names():
                         destination.tidy(recipe)
                     raise
                 destination.publish(recipe)
             destination.tidy()
             return Source.of(destination.folder.path).dataset()
+
+    def _revise(self, plan: Plan, revision: revising.Revision) -> xr.Dataset:
+        """Fill the draft of a product's next version, unless the last will do. The workflow publishes it."""
+        Destination(revision.shelf.folder, [*self.origins, *self._locations()])  # which refuses an overlap
+        identity = self._identity()
+        inputs = named_inputs(self._leaves(), identity)
+        rest = digest(identity, coords_digest(self.coords), self._attrs() | {"skysift_version": None})
+        if not revision.is_needed(f"{self.name} {self.version}", json.loads(self._options()), inputs, rest):
+            assert revision.previous is not None
+            return Source.of(revision.previous.folder.path).dataset()
+        driver = revision.driver(self.name, self.coords)
+        if isinstance(driver, Forecast):
+            for step in plan(driver):
+                driver.write(step)
+            raise Foreseen
+        assert isinstance(driver, StoredDriver) and revision.draft is not None
+        try:
+            self._fill(driver, revision.draft, plan, revision.facts["recipe"], identity)
+        except SkysiftError as error:
+            if _is_bad_input(error):
+                discard(revision.draft)
+                revision.draft = None
+            raise
+        return Source.of(revision.draft.path).dataset()
 
     def _lazily(self, plan: Plan) -> xr.Dataset:
         results = [lazy.maps_of(step, self.name) for step in plan(Driver(self.name))]
@@ -66,8 +93,7 @@ class Job:
         summaries.attach(result, [summary for _, summary in results])
         return result
 
-    def _fill(self, work: Folder, plan: Plan, recipe: str, identity: list[str | None]) -> None:
-        driver = StoredDriver(self.name, work)
+    def _fill(self, driver: StoredDriver, work: Folder, plan: Plan, recipe: str, identity: list[str]) -> None:
         steps = plan(driver)
         summary: Summary = {}
         sizes: dict[str, int] = {}
@@ -84,7 +110,8 @@ class Job:
                 raise InputError(f"{leaf.location} changed while it was being read. Run the command again.")
         provenance = {"paths": list(dict.fromkeys(map(str, self._locations()))), "identity": digest(identity)}
         attrs = self._attrs() | {"skysift_input": json.dumps(provenance)} | summaries.as_attrs(summary, sizes)
-        (work / STAGES).clear()
+        if revising.active() is None:  # a workflow keeps staged maps for its next run
+            (work / STAGES).clear()
         writing.finish(work, recipe, variables, self.coords, attrs)
         work.remove(BEGUN)
 
@@ -94,7 +121,7 @@ class Job:
     def _locations(self) -> list[Folder]:
         return [leaf.location for leaf in self._leaves() if leaf.location is not None]
 
-    def _identity(self) -> list[str | None]:
+    def _identity(self) -> list[str]:
         return [leaf.identity() for leaf in self._leaves()]
 
     def _options(self) -> str:
@@ -114,3 +141,19 @@ class Job:
             "skysift_command": self.name,
             "skysift_options": self._options(),
         }
+
+
+def named_inputs(leaves: Sequence[Array], identity: Sequence[str]) -> dict[str, str]:
+    """A hash for each input file and stored variable."""
+    named: dict[str, list[str]] = {}
+    for leaf, state in zip(leaves, identity, strict=True):
+        if leaf.location is not None:
+            named.setdefault(leaf.label if isinstance(leaf, StoredArray) else str(leaf.location), []).append(
+                state
+            )
+    return {name: digest(states) for name, states in named.items()}
+
+
+def _is_bad_input(error: SkysiftError) -> bool:
+    """Mended input has another recipe, so work on bad input is of no use."""
+    return isinstance(error, InputError) and not isinstance(error, TooLargeError)

@@ -15,7 +15,7 @@ from skysift.blocks.cube import Cube
 from skysift.blocks.grid import Block, Grid
 from skysift.blocks.windows import Window
 from skysift.kernels.pixels import Pixels
-from skysift.schema import Variable
+from skysift.schema import LEADING, Variable
 from skysift.store.arrays import Array, Cache, Region
 from skysift.store.checksum import digest
 from skysift.store.layout import Index
@@ -33,6 +33,8 @@ class Pass(ABC):
     # Rough figures for one voxel of a block, which size the tasks and predict their memory.
     nanoseconds: ClassVar[float] = 8.0
     working_bytes: ClassVar[int] = 16
+    # Whether epochs and bands that a block does not read leave its result as it is.
+    extensible: ClassVar[bool] = False
 
     @property
     def maps(self) -> Mapping[str, Variable]:
@@ -79,7 +81,14 @@ class Pass(ABC):
     def parameters(self) -> dict[str, Any]:
         """All that a block's result depends on, besides the values that it reads."""
         values = {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}
+        if self.extensible:
+            sky = {dim: size for dim, size in self.grid.sizes.items() if dim not in LEADING}
+            values["grid"] = [self.grid.dims, self.grid.block_shape, sky]
         return {name: value for name, value in values.items() if not isinstance(value, Array | Cube)}
+
+    def context(self, block: Block) -> Any:
+        """What only some blocks depend on, and `parameters` therefore leaves out."""
+        return None
 
     def fingerprint(self) -> str:
         return f"{type(self).__name__}-{digest(self.parameters())[:12]}"
@@ -90,6 +99,8 @@ class OverCube(Pass):
     """A pass that reads counts and model."""
 
     cube: Cube
+
+    extensible = True
 
     def window(self, block: Block) -> Window | None:
         """What a block reads, if more than itself."""

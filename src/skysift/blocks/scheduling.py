@@ -12,7 +12,7 @@ from typing import Any
 import dask
 from dask.system import CPU_COUNT
 
-from skysift.blocks import progress
+from skysift.blocks import progress, turns
 from skysift.blocks.arrays import MemoryArray
 from skysift.blocks.grid import Grid
 from skysift.blocks.memory import threads_that_fit
@@ -45,13 +45,15 @@ def execute(step: Pass, sink: Sink, title: str) -> Summary:
     is_here = isinstance(sink, MemorySink) or (
         leaves and all(isinstance(leaf, MemoryArray) for leaf in leaves)
     )
+    waiting: contextlib.AbstractContextManager[None] = contextlib.nullcontext()
     if not is_here and (client := active_client()) is not None:
         from skysift.blocks.remote import on_cluster
 
-        results = on_cluster(client, step, sink, runs, advance)
+        results, waiting = on_cluster(client, step, sink, runs, advance), turns.standing_aside()
     else:
         results = _on_threads(step, sink, runs, advance)
-    with contextlib.closing(results):  # which stops the tasks, should merging fail or be interrupted
+    # Closing stops the tasks, should merging fail or be interrupted.
+    with waiting, contextlib.closing(results):
         return step.merged(done.summary for done in results)
 
 

@@ -94,6 +94,7 @@ def missing_variable(source: Source, name: str) -> InputError:
 
 def _from_store(folder: Folder) -> Source:
     store = open_store(folder)
+    folder = store.folder  # of a workflow's product, the newest version
     all_attrs = [store.attrs, *(array.layout.attrs for array in store.arrays.values())]
     named = {name for attrs in all_attrs for name in str(attrs.get("coordinates", "")).split()}
     named |= {*schema.EDGES, *(dim for array in store.arrays.values() for dim in array.dims)}

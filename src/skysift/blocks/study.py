@@ -9,7 +9,7 @@ import numpy as np
 import xarray as xr
 
 from skysift import schema
-from skysift.blocks import lazy
+from skysift.blocks import lazy, revising
 from skysift.blocks.arrays import DaskArray
 from skysift.blocks.cube import Cube, select
 from skysift.blocks.drivers import Driver
@@ -60,7 +60,14 @@ def analyse(
 def observe(name: str, arguments: Mapping[str, Any]) -> Study:
     """The study of an analysis that makes no maps."""
     source, cube, coords = _select(arguments, False)
-    return Study(source, cube, summed_by_dask(cube), coords, Driver(name))
+    revision = revising.active()
+    return Study(
+        source,
+        cube,
+        summed_by_dask(cube),
+        coords,
+        revision.driver(name, coords) if revision else Driver(name),
+    )
 
 
 def _select(arguments: Mapping[str, Any], template: bool) -> tuple[Source, Cube, xr.Dataset]:

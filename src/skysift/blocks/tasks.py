@@ -22,7 +22,7 @@ class Sink:
     def check(self) -> None:
         """Refuse if the sink cannot be reached from here."""
 
-    def stamps(self, chunks: Chunks) -> Any:
+    def stamps(self, block: Block, chunks: Chunks) -> Any:
         """What to record of a block's input, taken before it is read."""
 
     def recall(self, block: Block, stamps: Any) -> Summary | None:
@@ -92,7 +92,7 @@ def run_blocks(step: Pass, sink: Sink, indices: Sequence[Index], given: Mapping[
     computed = 0
     for block, chunks in zip(blocks, reads, strict=True):
         cache.wanted.subtract(chunks)
-        stamps = sink.stamps(chunks)
+        stamps = sink.stamps(block, chunks)
         if (summary := sink.recall(block, stamps)) is None:
             used = int(np.prod(block.shape))
             out = sink.room(

@@ -5,60 +5,13 @@ import inspect
 import json
 import pkgutil
 import sys
-from dataclasses import dataclass
 from typing import Any
 
 import click
 
 from skysift.errors import SkysiftError
 from skysift.options import Option, declared, flag
-
-
-@dataclass(frozen=True)
-class Command:
-    function: str
-    purpose: str
-    printer: str = "printing:totals"  # a function in this package
-    computes: bool = True
-    needs_output: bool = True
-
-
-COMMANDS = {
-    "demo": Command("skysift.demo:demo", "Simulate a sky, and say what was found in it.", "printing:demo"),
-    "simulate": Command("skysift:simulate", "Make a cube of a simulated sky."),
-    "ingest": Command("skysift:read_fits", "Make a cube from FITS images, HEALPix maps or .npy."),
-    "bin": Command("skysift:bin_events", "Make a cube from event lists.", "printing_events:binned"),
-    "scan": Command("skysift:scan", "Test each pixel's counts against the model.", "printing:scan"),
-    "multiscale": Command("skysift:multiscale", "Find structure at every scale.", "printing:multiscale"),
-    "ts-map": Command("skysift:ts_map", "Fit a point source at every pixel."),
-    "detect": Command(
-        "skysift:detect", "List the sources that the model lacks.", "printing:detect", needs_output=False
-    ),
-    "background": Command("skysift:background", "Estimate a model from the counts."),
-    "fit": Command(
-        "skysift.analysis.fitting:fit_command",
-        "Fit the model to the counts.",
-        "printing_fit:fit",
-        needs_output=False,
-    ),
-    "moments": Command("skysift:moments", "Map the moments of a cube along one dimension."),
-    "export": Command("skysift:to_fits", "Write a cube or a result as FITS.", computes=False),
-    "report": Command("skysift:make_report", "Write one page that shows results.", "printing_report:report"),
-    "run": Command(
-        "skysift:run_workflow",
-        "Bring a workflow's products up to date.",
-        "printing_workflow:run",
-        computes=False,
-    ),
-    "submit": Command(
-        "skysift:submit_workflow",
-        "Send a workflow to the batch system.",
-        "printing_workflow:submit",
-        computes=False,
-    ),
-    "info": Command("skysift:info", "Describe a cube or a result.", "printing:info", computes=False),
-    "verify": Command("skysift:verify", "Name each damaged or missing chunk.", "printing:verify", False),
-}
+from skysift.pipeline.commands import COMMANDS
 
 
 def build(name: str) -> click.Command:
@@ -77,9 +30,10 @@ def build(name: str) -> click.Command:
         text = "A profile's name or YAML file, or a scheduler's address.  [default: laptop]"
         parameters.append(click.Option(["--cluster"], metavar="PROFILE|ADDRESS", help=text))
 
-    def run(as_json: bool, quiet: bool, cluster: str | None = None, **given: Any) -> None:
+    def run(as_json: bool, quiet: bool, **given: Any) -> None:
         from skysift.cli import printing
 
+        cluster = given.pop("cluster") if command.computes else None  # a workflow starts its own
         with contextlib.ExitStack() as stack:
             if cluster is not None:
                 from skysift.cluster.connecting import connect

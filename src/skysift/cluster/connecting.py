@@ -39,16 +39,21 @@ def connect(cluster: PathLike) -> Iterator[Any]:
         with dask.config.set({"scheduler": "threads", **threads}):
             yield None
         return
-    try:
-        start = pkgutil.resolve_name(f"skysift.cluster.{_STARTERS[profile.type]}")
-    except ModuleNotFoundError as error:
-        if error.name not in _EXTRAS:
-            raise
-        raise SkysiftError(
-            f"A {profile.type} cluster needs {error.name}. "
-            f"From skysift's folder, run: pip install '.[{_EXTRAS[error.name]}]'"
-        ) from None
+    start = imported(_STARTERS[profile.type], profile.type)
     from skysift.cluster.clients import quiet_dask
 
     with quiet_dask(), start(profile) as client:
         yield client
+
+
+def imported(name: str, kind: str) -> Any:
+    """A `module:name` of this package, which for this kind of cluster may need an extra."""
+    try:
+        return pkgutil.resolve_name(f"skysift.cluster.{name}")
+    except ModuleNotFoundError as error:
+        if error.name not in _EXTRAS:
+            raise
+        raise SkysiftError(
+            f"A {kind} cluster needs {error.name}. "
+            f"From skysift's folder, run: pip install '.[{_EXTRAS[error.name]}]'"
+        ) from None

@@ -42,8 +42,7 @@ def make_job(profile: Profile, scheduler: str, folder: Path, name: str) -> Any:
     arguments = [*NO_DASHBOARD, *tls_arguments(str(folder))]
     if not profile.interface and ipaddress.ip_address(host := get_address_host(scheduler)).is_loopback:
         arguments += ["--host", host]  # else a worker listens on every interface
-    exports = [f"export {name}={shlex.quote(value)}" for name, value in profile.environment.items()]
-    prologue, python = [*exports, *profile.setup], shlex.quote(profile.python or sys.executable)
+    prologue, python = setup_lines(profile), shlex.quote(profile.python or sys.executable)
     if profile.type == "htcondor":  # which joins the lines into one, and expands $(...) itself
         prologue = [f"eval {shlex.quote(row)}".replace("$", "$(DOLLAR)") for row in prologue]
         python = python.replace("$", "$(DOLLAR)")
@@ -61,11 +60,16 @@ def make_job(profile: Profile, scheduler: str, folder: Path, name: str) -> Any:
         worker_extra_args=list(map(shlex.quote, arguments)),
         job_script_prologue=prologue,
         log_directory=os.fspath(folder),
-        **_requests(profile),
+        **requests_of(profile),
     )
 
 
-def _requests(profile: Profile) -> dict[str, Any]:
+def setup_lines(profile: Profile) -> list[str]:
+    exports = [f"export {name}={shlex.quote(value)}" for name, value in profile.environment.items()]
+    return [*exports, *profile.setup]
+
+
+def requests_of(profile: Profile) -> dict[str, Any]:
     """What the batch systems spell differently."""
     if profile.type == "htcondor":
         pairs = (re.split(r"\s*=\s*", row, maxsplit=1) for row in profile.directives)

@@ -77,6 +77,7 @@ class Copy(Pass):
 
     nanoseconds = 4.0
     working_bytes = 32
+    extensible = True
 
     @property
     def maps(self) -> Mapping[str, Variable]:
@@ -85,6 +86,9 @@ class Copy(Pass):
     @property
     def arrays(self) -> Iterable[Array]:
         return [self.array] if self.use is None else [self.array, self.use]
+
+    def parameters(self) -> dict[str, Any]:
+        return {**super().parameters(), "label": None}  # it names all the files of a stack
 
     def run(self, block: Block, cache: Cache, out: Maps) -> Summary:
         values, target = self.array.aligned(block.region, self.grid.dims, cache), out[self.name]

@@ -47,6 +47,9 @@ class Stacked(Derived):
             span = slice(max(wanted.start, start) - start, min(wanted.stop, self._ends[i]) - start)
             yield self.inputs[i], {**region, self._dim: span}
 
+    def settings(self) -> dict[str, Any]:
+        return {"dims": self.dims, "along": self._dim, "dtype": self.dtype}  # a later file changes no plane
+
     def read(self, region: Region, cache: Cache) -> NDArray[Any]:
         parts = [array.aligned(part, self.dims, cache) for array, part in self.parts(region)]
         return parts[0] if len(parts) == 1 else np.concatenate(parts, self.dims.index(self._dim))

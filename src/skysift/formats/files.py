@@ -67,7 +67,7 @@ class InputFile:
     @staticmethod
     def open(path: str, scratch: Scratch) -> "InputFile":
         location, label = Folder.at(path), without_credentials(path)
-        stamp, local = _stamp(location), location.path
+        stamp, local = stamp_of(location), location.path
         with contextlib.ExitStack() as stack:
             stream = packed = stack.enter_context(_open(location))
             start = _peek(stream)
@@ -92,7 +92,7 @@ class InputFile:
         return InputFile(label, location, local, stamp, start == FITS_START, scratch)
 
     def current_stamp(self) -> str | None:
-        return _stamp(self.location)
+        return stamp_of(self.location)
 
     def check_current(self) -> None:
         if not os.path.exists(self.local):
@@ -123,7 +123,7 @@ class FileArray(Array):
         self.file.check_current()
 
 
-def _stamp(location: Folder) -> str | None:
+def stamp_of(location: Folder) -> str | None:
     return location.beside("").stamp(os.path.basename(location.path))
 
 

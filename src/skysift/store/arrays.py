@@ -6,11 +6,13 @@ import math
 from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Iterator, Mapping
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from skysift.store.checksum import digest
 from skysift.store.folder import Folder
 from skysift.store.layout import Index
 
@@ -84,6 +86,15 @@ class Array(ABC):
     def identity(self) -> str:
         """Text that changes when any value does."""
         raise NotImplementedError
+
+    def form(self, region: Region) -> Any:
+        """Plain data that, with the stamps of its chunks, settles the values of a region."""
+        return [self.signature, [(int(part.start), int(part.stop)) for part in self.slices(region)]]
+
+    @cached_property
+    def signature(self) -> str:
+        """How its chunks become values. Where they have no stamps, it must cover the values too."""
+        return digest(type(self).__name__, self.dims, self.identity())
 
     def check_current(self) -> None:  # noqa: B027
         """Refuse if the data was replaced after it was opened, or cannot be seen from here."""

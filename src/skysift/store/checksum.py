@@ -2,6 +2,8 @@
 
 import hashlib
 import json
+import os
+from collections.abc import Iterable
 from typing import Any
 
 import google_crc32c
@@ -26,6 +28,12 @@ def seal_json(value: Any) -> bytes:
 def unseal_json(data: bytes | None) -> Any:
     """What `seal_json` stored, or None if it is missing or damaged."""
     return json.loads(data[:-4]) if data and is_sealed(data) else None
+
+
+def digest_of_set(pairs: Iterable[tuple[str, str | None]]) -> str:
+    """A sum of hashes, which needs neither the pairs in order nor a list of them."""
+    hashes = (hashlib.sha256(os.fsencode(f"{key} {value}")).digest() for key, value in pairs)
+    return digest(sum(map(int.from_bytes, hashes)))
 
 
 def digest(*values: Any) -> str:

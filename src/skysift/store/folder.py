@@ -90,6 +90,27 @@ class Folder(ABC):
     @abstractmethod
     def is_file(self) -> bool: ...
 
+    @abstractmethod
+    def adopt(self, source: "Folder", key: str) -> bool:
+        """Take a file of a folder on the same storage, in no new space if possible. False if it is gone."""
+
+    def write_like(self, other: "Folder | None", key: str, *parts: bytes) -> None:
+        """Write a file, or share that of another folder if it has the very same bytes."""
+        self.write(key, *parts)
+
+    def lasting_stamp(self, key: str) -> str | None:
+        """A stamp of a file that ends in its checksum, which `adopt` leaves as it is."""
+        return self.stamp(key)
+
+    def lasting_files(self) -> Iterator[tuple[str, str | None]]:
+        return self.files()
+
+    def protect(self) -> None:  # noqa: B027
+        """Make all below read-only, where the storage has such a thing."""
+
+    def unprotect(self) -> None:  # noqa: B027
+        """Allow deleting what `protect` made read-only."""
+
 
 def without_credentials(url: str) -> str:
     return re.sub(r"(?<=://)[^/]*@|\?.*", "", url) if "://" in url else url
@@ -156,6 +177,55 @@ class LocalFolder(Folder):
 
     def is_file(self) -> bool:
         return os.path.isfile(self.path)
+
+    def adopt(self, source: Folder, key: str) -> bool:
+        origin, target = f"{source.path}/{key}", f"{self.path}/{key}"
+        with contextlib.suppress(OSError):  # nearly always, this one call is all
+            os.link(origin, target)
+            return True
+        if not os.path.isfile(origin):
+            return False
+        os.makedirs(os.path.dirname(target), exist_ok=True)
+        self.remove(key)
+        try:
+            os.link(origin, target)
+        except OSError:  # the file system has no hard links, or allows none to another user's file
+            shutil.copy2(origin, target + PARTIAL)
+            os.replace(target + PARTIAL, target)
+        return True
+
+    def write_like(self, other: Folder | None, key: str, *parts: bytes) -> None:
+        if isinstance(other, LocalFolder) and (status := other._status(key)):
+            is_same = status.st_size == sum(map(len, parts)) and other.read(key) == b"".join(parts)
+            if is_same and self.adopt(other, key):
+                return
+        self.write(key, *parts)
+
+    def lasting_stamp(self, key: str) -> str | None:
+        # A new link moves the change time, so the checksum tells of a rewrite whose time was put back.
+        try:
+            with open(f"{self.path}/{key}", "rb", buffering=0) as file:
+                status = os.fstat(file.fileno())
+                file.seek(max(status.st_size - 4, 0))
+                return f"{status.st_size}:{status.st_mtime_ns}:{file.read(4).hex()}"
+        except (FileNotFoundError, NotADirectoryError):
+            return None
+
+    def lasting_files(self) -> Iterator[tuple[str, str | None]]:
+        keys = (entry.path[len(self.path) + 1 :] for entry in _entries(self.path))
+        return ((key, self.lasting_stamp(key)) for key in keys)
+
+    def protect(self) -> None:
+        for parent, _, files in os.walk(self.path):
+            for path in (*(f"{parent}/{name}" for name in files), parent):
+                if (mode := os.stat(path).st_mode) & 0o222:
+                    with contextlib.suppress(OSError):  # some mounts have no modes
+                        os.chmod(path, mode & ~0o222)
+
+    def unprotect(self) -> None:
+        for parent, _, _ in os.walk(self.path):  # only folders: the files may be another version's too
+            with contextlib.suppress(OSError):
+                os.chmod(parent, os.stat(parent).st_mode | 0o200)
 
     def settle(self, sync: bool) -> None:
         """Delete what killed writers left half done, and with `sync` wait until the disk has the rest."""
@@ -291,6 +361,15 @@ class RemoteFolder(Folder):
     def is_file(self) -> bool:
         info = self._call("info", "")
         return bool(info) and info["type"] == "file"
+
+    def adopt(self, source: Folder, key: str) -> bool:
+        assert isinstance(source, RemoteFolder)
+        system, path = source._locate(key)
+        try:
+            self._patiently(system.cp_file, path, self._locate(key)[1])
+        except FileNotFoundError:
+            return False
+        return True
 
     def copy_to(self, target: "RemoteFolder", skip: Container[str]) -> None:
         """Copy all files but some, inside the server. One that has vanished is an error."""

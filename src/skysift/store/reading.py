@@ -1,7 +1,8 @@
 """Open a Zarr store of format 2 or 3, whoever wrote it."""
 
-import hashlib
+import dataclasses
 import json
+import posixpath
 import socket
 from dataclasses import dataclass
 from functools import cached_property
@@ -11,9 +12,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from skysift.errors import DamageError, InputError, NotFoundError
-from skysift.store import layout, manifest
+from skysift.store import layout, manifest, versions
 from skysift.store.arrays import Cache, ChunkedArray, regular_edges
-from skysift.store.checksum import digest
+from skysift.store.checksum import digest, digest_of_set
 from skysift.store.decoding import Decoder
 from skysift.store.folder import Folder
 from skysift.store.layout import Index, Layout
@@ -23,7 +24,11 @@ from skysift.store.manifest import MANIFEST, REMEDY, ROOT
 class StoredArray(ChunkedArray):
     location: Folder
 
-    def __init__(self, folder: Folder, name: str, form: Layout, ours: bool, run: str | None) -> None:
+    def __init__(
+        self, folder: Folder, name: str, form: Layout, ours: bool, run: str | None, lasting: bool = False
+    ) -> None:
+        """`lasting` is for a version of a product, which may share its chunks with other versions."""
+        self._lasting = lasting and ours and form.checksummed
         self.location, self.name, self.layout = folder, name, form
         self.dims, self.shape, self.chunks = form.dims, form.shape, form.chunks
         self.edges = regular_edges(form.shape, form.chunks)
@@ -75,12 +80,24 @@ class StoredArray(ChunkedArray):
         return zarr.open_array((self.location / self.name).path, mode="r")
 
     def stamp(self, index: Index) -> tuple[str, str | None]:
-        return self.key(index), self.location.stamp(self.key(index))
+        key = self.key(index)
+        return key, self.location.lasting_stamp(key) if self._lasting else self.location.stamp(key)
+
+    @cached_property
+    def signature(self) -> str:
+        place = None if self._lasting else str(self.location)
+        return digest(place, self.strict, dataclasses.replace(self.layout, shape=(), attrs={}), self._decode)
+
+    @property
+    def label(self) -> str:
+        """Its name in a run log, which stays the same from one version to the next."""
+        return f"{posixpath.dirname(str(self.location)) if self._lasting else self.location}/{self.name}"
 
     def identity(self) -> str:
-        # A sum of hashes needs neither the files in order nor a list of them.
-        lines = (f"{key} {stamp}".encode() for key, stamp in (self.location / self.name).files())
-        return digest(self.layout, sum(int.from_bytes(hashlib.sha256(line).digest()) for line in lines))
+        folder = self.location / self.name
+        if not self._lasting:
+            return digest(self.layout, digest_of_set(folder.files()))
+        return digest(self.layout, digest_of_set(pair for pair in folder.lasting_files() if pair[0] != ROOT))
 
     def check_current(self) -> None:
         if self._run is not None:
@@ -104,6 +121,12 @@ class Store:
 
 def open_store(folder: Folder) -> Store:
     """Read a store's metadata. Consolidated copies of it are ignored, since they go stale."""
+    folder = versions.current(folder)
+    is_version = folder.stamp(versions.FACTS) is not None
+    if is_version and len(shown := [name for name in folder.names() if not name.startswith(".")]) == 1:
+        raise InputError(
+            f"{folder} holds the file {shown[0]}, and no Zarr store. Name a step that makes maps."
+        )
     listed = manifest.read(folder)
     files = listed["files"] if listed else {}
 
@@ -133,7 +156,7 @@ def open_store(folder: Folder) -> Store:
             try:
                 form = layout.parse(found)
                 arrays[name] = StoredArray(
-                    folder, name, form, f"{name}/{ROOT}" in files, (listed or {}).get("run")
+                    folder, name, form, f"{name}/{ROOT}" in files, (listed or {}).get("run"), is_version
                 )
             except (KeyError, TypeError, ValueError) as error:
                 raise DamageError(

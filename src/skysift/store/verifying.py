@@ -8,7 +8,7 @@ from dask.system import CPU_COUNT
 
 from skysift.errors import DamageError
 from skysift.options import Option, PathLike, checked, path
-from skysift.store import layout, manifest
+from skysift.store import layout, manifest, versions
 from skysift.store.arrays import Cache
 from skysift.store.checksum import is_sealed, unseal_json
 from skysift.store.folder import REQUESTS, Folder, LocalFolder, in_parallel
@@ -24,7 +24,7 @@ def verify(store: Annotated[PathLike, Option("A Zarr store.", path, "STORE")]) -
     In a store that skysift did not write, a missing chunk is the fill value, and a chunk without a
     checksum can only be tested by decoding it.
     """
-    folder = Folder.at(store)
+    folder = versions.current(Folder.at(store))
     found = audit(folder)
     problem = f"{folder} has {len(found.faults):,} damaged or missing file(s). {REMEDY}"
     return {

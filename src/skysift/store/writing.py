@@ -18,7 +18,13 @@ from skysift.store.manifest import ROOT
 
 
 def write_chunk(
-    folder: Folder, name: str, index: Index, chunks: Index, values: NDArray[Any], variable: Variable
+    folder: Folder,
+    name: str,
+    index: Index,
+    chunks: Index,
+    values: NDArray[Any],
+    variable: Variable,
+    previous: Folder | None = None,
 ) -> tuple[str, str]:
     """Write one whole chunk, padded at the array's edge. Return its key and checksum."""
     if values.shape != chunks:
@@ -27,7 +33,7 @@ def write_chunk(
         values = padded
     key = "/".join((name, "c", *map(str, index)))
     data, checksum = layout.encode(values, variable.shuffle)
-    folder.write(key, data, checksum)
+    folder.write_like(previous, key, data, checksum)
     return key, checksum.hex()
 
 

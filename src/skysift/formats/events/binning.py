@@ -9,6 +9,8 @@ from typing import Annotated, Any
 import numpy as np
 import xarray as xr
 
+from skysift.blocks import revising
+from skysift.blocks.drivers import Unforeseeable
 from skysift.blocks.grid import Block, tiled_grid
 from skysift.blocks.jobs import Job, Summarise
 from skysift.blocks.passes import Maps, Pass, Summary
@@ -203,6 +205,10 @@ def _summing(files: list[ListedFile], rules: Rules, layout: Layout, output: Path
     if output is None:
         scratch = Scratch()
         lists = ListFolder(Folder.at(os.path.dirname(scratch.new_path())), Numbering(grid), scratch)
+    elif (revision := revising.active()) is not None:  # the lists outlast the run, to serve the next
+        if revision.dry:
+            raise Unforeseeable
+        lists = ListFolder(revision.shelf.folder / ".events", Numbering(grid))
     else:  # beside the work folder, which is one for each set of files
         lists = ListFolder(Destination(Folder.at(output), []).area / "events", Numbering(grid))
     found = sort_events(files, rules, lists, None if output is None else Folder.at(output).path)

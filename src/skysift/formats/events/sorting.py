@@ -88,10 +88,13 @@ def sort_events(files: Sequence[ListedFile], rules: Rules, lists: ListFolder, ou
     step = _Sort(Grid(("part",), (len(parts),), (1,), (1,)), parts, rules, lists, output)
     lists.begin()
     try:
-        return execute(step, _Records(step), "bin: events")
+        found = execute(step, _Records(step), "bin: events")
     except InputError:
         lists.discard_if_empty()  # the lists of sound files serve the run after the bad one is mended
         raise
+    if lists.scratch is None:  # a temporary folder has no old lists
+        lists.keep_only({part.name for part in parts})
+    return found
 
 
 @dataclass(frozen=True, eq=False)

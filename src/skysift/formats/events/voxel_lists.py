@@ -6,8 +6,9 @@ holds where each block's stretch starts, then the numbers, then a checksum.
 
 import math
 import socket
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -81,6 +82,12 @@ class ListFolder:
         if self.folder.names() == [_MARK]:
             self.folder.clear()
 
+    def keep_only(self, parts: Container[str]) -> None:
+        """Delete the lists and records of all other parts, whose files were reissued or removed."""
+        for name in self.folder.names():
+            if name != _MARK and name.partition(".")[0] not in parts:
+                self.folder.remove(name)
+
     def write(self, name: str, voxels: NDArray[Any]) -> list[int]:
         """Sort some voxel numbers in place and store them. Returns their first and last block."""
         voxels.sort()
@@ -146,6 +153,10 @@ class Counts(ChunkedArray):
 
     def stamp(self, index: Index) -> tuple[str, str | None]:
         return "events", digest([self._names[i] for i in self._reaching(index)[1]])
+
+    @cached_property
+    def signature(self) -> str:
+        return digest(self._lists.numbering, self.dtype)
 
     def check_current(self) -> None:
         self._lists.check()

@@ -1,0 +1,83 @@
+"""The paths in a workflow: relative to its file, and with a tile in the place of `{tile}`."""
+
+import glob
+import os
+import posixpath
+import re
+from dataclasses import dataclass
+from typing import Any
+
+from skysift.options import Option
+
+PLACEHOLDER = re.compile(r"\{(tile|stem)\}")
+# By an option's metavar, those of its values that are not paths.
+_NOT_PATHS = {
+    **dict.fromkeys(("DATASET", "EVENTS", "MAP", "CATALOGUE", "[NAME=]SRC"), r"(?!)"),
+    "SRC": r"(?i)\s*gauss(ian)?\s*:.*",
+    "SRC|CUT": r".*[<>].*",
+    "SRC|own": r"own",
+}
+_NAMED = re.compile(r"([A-Za-z0-9][\w-]*)\s*=\s*(.+)", re.ASCII)
+_HDU = re.compile(r"(\s*\[[^\[\]]+\])+$")
+
+
+@dataclass(frozen=True)
+class Tile:
+    match: str  # as the pattern gave it, so usually relative to the workflow's file
+    name: str  # the part that tells it from the others
+
+
+@dataclass(frozen=True)
+class Place:
+    base: str
+    tile: Tile | None = None
+
+    def path(self, text: str) -> str:
+        return self._joined(self.base, self._filled(text, False))
+
+    def pattern(self, text: str) -> str:
+        """A path that may be a glob, in which the signs in our own folders' names must match themselves."""
+        if not glob.has_magic(_HDU.sub("", text)) or os.path.isfile(self.path(_HDU.sub("", text))):
+            return self.path(text)
+        return self._joined(glob.escape(self.base), self._filled(text, True))
+
+    def option(self, option: Option, value: Any) -> Any:
+        """An option's value, with its paths made absolute."""
+        if isinstance(value, list):
+            return [self.option(option, item) for item in value]
+        prefix, text = _split(option, value)
+        return prefix + self.pattern(text) if text else value
+
+    def _filled(self, text: str, escape: bool) -> str:
+        if (tile := self.tile) is None:
+            return text
+
+        def value(match: re.Match[str]) -> str:
+            stem = re.sub(r"(\.[A-Za-z]\w*)(\.(gz|bz2|xz|fz))?$", "", posixpath.basename(tile.match))
+            inner = tile.name if "://" in tile.match or os.path.isabs(tile.match) else tile.match
+            found = stem if match[1] == "stem" else inner if match.start() else tile.match
+            return glob.escape(found) if escape else found
+
+        return PLACEHOLDER.sub(value, text)
+
+    @staticmethod
+    def _joined(base: str, text: str) -> str:
+        return text if "://" in text else os.path.join(base, os.path.expanduser(text))
+
+
+def is_path(option: Option) -> bool:
+    return option.metavar in _NOT_PATHS
+
+
+def paths_in(option: Option, value: Any) -> list[str]:
+    """The paths and globs in an option's value."""
+    texts = (_split(option, item)[1] for item in (value if isinstance(value, list) else [value]))
+    return [text for text in texts if text]
+
+
+def _split(option: Option, value: str) -> tuple[str, str | None]:
+    """What stands before a value's path, and the path if it has one."""
+    if not is_path(option) or re.fullmatch(_NOT_PATHS[option.metavar or ""], value):
+        return value, None
+    named = _NAMED.fullmatch(value) if option.metavar == "[NAME=]SRC" else None
+    return (f"{named[1]}=", named[2]) if named else ("", value)

@@ -1,0 +1,39 @@
+"""One JSON file for each run: what it read, what it computed, and the sources that appeared or went."""
+
+import json
+import uuid
+from collections.abc import Mapping
+from datetime import UTC, datetime
+from typing import Any
+
+from skysift.pipeline.sequence import Results
+from skysift.pipeline.workflow import LOG, Workflow
+from skysift.version import __version__
+
+
+def write_log(
+    workflow: Workflow, started: datetime, whole: Results, by_tile: Mapping[str, Results], error: str | None
+) -> str:
+    entry = {
+        "workflow": workflow.file,
+        "skysift_version": __version__,
+        "cluster": workflow.cluster,
+        "started": started.isoformat(timespec="seconds"),
+        "finished": datetime.now(UTC).isoformat(timespec="seconds"),
+        "error": error,
+        "steps": _steps(whole),
+    }
+    tiles = {"tiles": {name: {"steps": _steps(own)} for name, own in by_tile.items()}} if by_tile else {}
+    name = f"{started:%Y%m%dT%H%M%S.%f}Z-{uuid.uuid4().hex[:4]}.json"
+    (folder := workflow.products() / LOG).write(name, json.dumps(entry | tiles, indent=1).encode())
+    return str(folder / name)
+
+
+def _steps(results: Results) -> dict[str, Any]:
+    """Each version holds its own summary, and a run that changes nothing should leave a short log."""
+    steps = {}
+    for name, outcome in results.outcomes.items():
+        facts = results.versions[name].facts if name in results.versions else {}
+        steps[name] = {key: value for key, value in outcome.items() if key != "summary"}
+        steps[name] |= {key: facts[key] for key in ("algorithm", "options", "inputs") if key in facts}
+    return steps

@@ -1,0 +1,64 @@
+"""Run a workflow's steps in order, for its cube or for one tile."""
+
+import functools
+import os
+from dataclasses import dataclass, field
+
+from skysift.errors import SkysiftError
+from skysift.pipeline.making import Input, make
+from skysift.pipeline.places import Tile
+from skysift.pipeline.steps import CUBE
+from skysift.pipeline.updating import Make, Outcome, Terms, pending, update
+from skysift.pipeline.workflow import Workflow
+from skysift.store.folder import Folder
+from skysift.store.versions import Version, current
+
+
+@dataclass
+class Results:
+    outcomes: dict[str, Outcome] = field(default_factory=dict)
+    versions: dict[str, Version] = field(default_factory=dict)  # of the steps that are up to date
+    inputs: dict[str, Input] = field(default_factory=dict)
+
+    @property
+    def errors(self) -> dict[str, str]:
+        return {name: outcome["error"] for name, outcome in self.outcomes.items() if "error" in outcome}
+
+    def attempt(self, name: str, folder: Folder, file: str | None, maker: Make, terms: Terms) -> None:
+        """Update a product. If that fails, its last version stays current, and other steps go on."""
+        try:
+            self.outcomes[name], version = update(folder, file, maker, terms)
+        except Exception as error:
+            if os.environ.get("SKYSIFT_DEBUG"):
+                raise
+            self.outcomes[name] = {"error": _explained(error)}
+            return
+        if version is not None:
+            self.versions[name] = version
+            product = version.folder / file if file else version.folder
+            self.inputs[name] = Input(product.path, version.facts.get("content"))
+
+
+def run_steps(workflow: Workflow, tile: Tile | None, terms: Terms) -> Results:
+    place, products, results = workflow.place(tile), workflow.products(tile), Results()
+    if workflow.cube is not None:  # if another workflow makes it, all steps read the same version
+        results.inputs[CUBE] = Input(current(Folder.at(place.path(workflow.cube))).path)
+    for step in workflow.steps:
+        lacking = [name for name in step.inputs if name not in results.inputs]
+        if failed := [name for name in lacking if "changed" not in results.outcomes[name]]:
+            results.outcomes[step.name] = {"skipped": f"it needs {', '.join(failed)}"}
+        elif lacking:
+            results.outcomes[step.name] = pending(lacking)
+        else:
+            maker = functools.partial(make, step, place, {name: results.inputs[name] for name in step.inputs})
+            results.attempt(step.name, products / step.name, step.file, maker, terms)
+    return results
+
+
+def _explained(error: Exception) -> str:
+    if isinstance(error, SkysiftError):
+        return str(error)
+    if isinstance(error, OSError):
+        cause = ": ".join(str(part) for part in (error.filename, error.strerror or error) if part)
+        return f"{cause.rstrip('.')}. The same command resumes."
+    return f"{type(error).__name__}: {error}. SKYSIFT_DEBUG=1 shows where."

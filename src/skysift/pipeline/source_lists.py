@@ -1,0 +1,148 @@
+"""Compare and merge source tables. Each version keeps a private copy that has what that needs."""
+
+import io
+from collections.abc import Mapping
+from typing import Any
+
+import astropy_healpix
+import numpy as np
+from astropy.table import Column, Table, vstack
+from scipy.spatial import KDTree
+
+from skysift.blocks.nearby.points import chord
+from skysift.kernels.pixels import Floats
+from skysift.sky.geometry import Geometry
+from skysift.sky.healpix import HealpixGeometry
+from skysift.sky.lengths import length
+from skysift.sky.scales import in_degrees, pixel_degrees, unit_vectors
+from skysift.store.checksum import seal_json, unseal_json
+from skysift.store.folder import Folder
+from skysift.store.manifest import PRIVATE
+
+COPY = f"{PRIVATE}/sources"
+_DEPTH = "edge_distance"
+_LOGGED = (
+    "tile",
+    "time",
+    "epoch",
+    "x",
+    "y",
+    "cell",
+    "ra",
+    "dec",
+    "glon",
+    "glat",
+    "significance",
+    "match_name",
+)
+_FAR = 1e9  # between epochs, in the space where rows are matched
+
+
+def annotated(table: Table, geometry: Geometry) -> Table:
+    """With each row's distance from the edge, and the distance within which two rows are one source."""
+    table, separation = table.copy(), length(table.meta["summary"]["separation"])
+    table.meta["within"] = float(in_degrees(separation, geometry) if geometry.on_sky else separation.value)
+    unit = "deg" if geometry.on_sky else "pix"
+    table[_DEPTH] = Column(_depth(table, geometry), unit=unit, description="distance from the tile's edge")
+    return table
+
+
+def save(folder: Folder, table: Table) -> str:
+    text = io.StringIO()
+    table.write(text, format="ascii.ecsv")
+    folder.write(COPY, seal_json(text.getvalue()))
+    return text.getvalue()
+
+
+def load(folder: Folder) -> Table | None:
+    text = unseal_json(folder.read(COPY))
+    return None if text is None else Table.read(text, format="ascii.ecsv")
+
+
+def changes(old: Table | None, new: Table) -> dict[str, list[dict[str, Any]]]:
+    """The rows that `appeared` and `went`. A source whose position was only refined does neither."""
+    if old is None or not (len(old) and len(new)) or _position(old) != _position(new):
+        return {"appeared": _rows(new), "went": [] if old is None else _rows(old)}
+    points, radius = _points(vstack([_bare(old), _bare(new)], join_type="inner")), _radius(new)
+    before, now = points[: len(old)], points[len(old) :]
+    return {
+        "appeared": _rows(new[KDTree(before).query(now)[0] > radius]),
+        "went": _rows(old[KDTree(now).query(before)[0] > radius]),
+    }
+
+
+def merged(tables: Mapping[str, Table]) -> Table:
+    """One table of all tiles. A source that several saw is listed from the one in which it lies deepest."""
+    parts = [_bare(table) for table in tables.values()]
+    for name, part in zip(tables, parts, strict=True):
+        part["tile"] = Column(np.full(len(part), name), description="the tile that the row comes from")
+    every = vstack([part for part in parts if len(part)] or parts[:1])
+    every.meta["within"] = max(table.meta["within"] for table in tables.values())
+    listed = np.ones(len(every), bool)
+    if len(every) and all("ra" in table.colnames for table in tables.values()):  # else tiles share no place
+        points, tiles = _points(every), np.asarray(every["tile"])
+        near = KDTree(points).query_ball_point(points, _radius(every))
+        for row in np.argsort(-np.asarray(every[_DEPTH]), kind="stable"):
+            if listed[row]:
+                # Each other tile gives up one row, its nearest, so that a close pair stays a pair.
+                others = [i for i in near[row] if listed[i] and tiles[i] != tiles[row]]
+                others.sort(key=lambda i: -np.linalg.norm(points[i] - points[row]))
+                listed[list({tiles[i]: i for i in others}.values())] = False
+    table = every[listed]
+    table = table[np.argsort(-np.asarray(table["significance"]), kind="stable")]
+    summaries = [part.meta["summary"] for part in tables.values()]
+    totals = {key: sum(summary[key] for summary in summaries) for key in ("tested", "expected_false")}
+    counted = {"sources": len(table), "duplicates": len(every) - len(table), "tiles": len(tables)}
+    table.meta["summary"] = counted | totals
+    return table
+
+
+def _bare(table: Table) -> Table:
+    table = table.copy()
+    table.meta = {}
+    return table
+
+
+def _position(table: Table) -> tuple[str, ...]:
+    return next(
+        names for names in (("ra", "dec"), ("x", "y"), ("cell",), ()) if set(names) <= set(table.colnames)
+    )
+
+
+def _points(table: Table) -> Floats:
+    """Rows in a space where the same source in the same epoch lies within `_radius`."""
+    columns = [np.asarray(table[name], float) for name in _position(table)]
+    if "ra" in table.colnames:
+        columns = list(unit_vectors(*columns))
+    for name in {"time", "tile"} & set(table.colnames) - ({"tile"} if "ra" in table.colnames else set()):
+        columns.append(np.unique(np.asarray(table[name]), return_inverse=True)[1] * _FAR)
+    return np.column_stack(columns)
+
+
+def _radius(table: Table) -> float:
+    return chord(table.meta["within"]) if "ra" in table.colnames else table.meta["within"]
+
+
+def _rows(table: Table) -> list[dict[str, Any]]:
+    names = [name for name in _LOGGED if name in table.colnames]
+    return [
+        dict(zip(names, row, strict=True)) for row in zip(*(table[n].tolist() for n in names), strict=True)
+    ]
+
+
+def _depth(table: Table, geometry: Geometry) -> Floats:
+    if not isinstance(geometry, HealpixGeometry):
+        sides = {"y": geometry.rows} | ({} if geometry.edges().wraps else {"x": geometry.columns})
+        margins = [
+            len(run) / 2 - np.abs((np.asarray(table[dim]) - run.start) / run.step - (len(run) - 1) / 2)
+            for dim, run in sides.items()
+        ]
+        return np.min(margins, axis=0) * ((pixel_degrees(geometry) or 1.0) if geometry.on_sky else 1.0)
+    if geometry.all_sky or not len(table) or not geometry.on_sky:
+        return np.full(len(table), 180.0)
+    cells = geometry.numbers()
+    with np.errstate(invalid="ignore"):  # a few pixels have only seven neighbours
+        around = astropy_healpix.neighbours(cells, geometry.nside, order="nested")
+    rim = np.setdiff1d(around[around >= 0], cells)
+    inside, outside = (unit_vectors(*geometry.lonlat(part)).T for part in (np.asarray(table["cell"]), rim))
+    return np.degrees(2 * np.arcsin(np.minimum(KDTree(outside).query(inside)[0] / 2, 1)))

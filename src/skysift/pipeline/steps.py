@@ -1,0 +1,214 @@
+"""A step as a workflow's file gives it, checked against the options that its command declares."""
+
+import contextlib
+import pkgutil
+import re
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from skysift.cluster.yaml_file import Section, suggestion
+from skysift.errors import InputError, SkysiftError
+from skysift.options import Option, declared, flag
+from skysift.pipeline.commands import COMMANDS, Command
+from skysift.pipeline.places import PLACEHOLDER, is_path
+
+CUBE = "cube"
+RUNNABLE = [name for name, command in COMMANDS.items() if command.makes]
+_NAME = re.compile(r"[^\W_][\w.+ -]{0,99}(?<![. ])")
+_OWN_KEYS = ("name", "run", "input")
+_ENDINGS = {".fits": (".fits", ".fit", ".fts", ".gz", ".ftz"), ".html": (".html", ".htm")}
+
+
+@dataclass(frozen=True)
+class Step:
+    name: str
+    run: str
+    inputs: tuple[str, ...]  # earlier steps, or CUBE
+    options: dict[str, Any]  # text, or lists of it
+    file: str | None  # the name of its product, if that is one file
+    settings: Section
+
+    @property
+    def command(self) -> Command:
+        return COMMANDS[self.run]
+
+    @property
+    def function(self) -> Callable[..., Any]:
+        return pkgutil.resolve_name(self.command.function)
+
+    @property
+    def declared(self) -> dict[str, Option]:
+        return {name: option for name, (_, option) in declared(self.function).items()}
+
+
+def read_step(written: Section, earlier: Mapping[str, str], has_tiles: bool) -> Step:
+    """`earlier` says what each step so far makes."""
+    settings = with_plain_keys(written)
+    run = _command(settings)
+    name = settings.get("name") or run
+    if not isinstance(name, str) or not _NAME.fullmatch(name):
+        raise settings.error(
+            "name",
+            f"{name!r:.80} cannot name a folder. Use letters, digits and . + - _, with a letter first.",
+        )
+    if name.casefold() in {other.casefold() for other in earlier}:
+        raise settings.error("name", f"the name {name!r} is taken. Give each step a `name` of its own.")
+    if name == CUBE and COMMANDS[run].reads:
+        raise settings.error("name", f"{CUBE!r} stands for the workflow's cube. Choose another name.")
+    return make_step(name, run, settings, _inputs(settings, run, earlier), has_tiles, _OWN_KEYS)
+
+
+def make_step(
+    name: str,
+    run: str,
+    settings: Section,
+    inputs: tuple[str, ...],
+    has_tiles: bool,
+    own: tuple[str, ...] = (),
+) -> Step:
+    """`own` are the keys that are not options of the command."""
+    command = COMMANDS[run]
+    known = declared(pkgutil.resolve_name(command.function))
+    if command.reads:
+        del known[next(iter(known))]  # the workflow supplies it
+    output = known.pop("output")[1]
+    del known["overwrite"]
+    is_file = str(command.makes).startswith(".")
+    options = {}
+    for key, value in settings.items():
+        if key in own or (key == "output" and is_file):
+            continue
+        if key not in known:
+            raise settings.error(key, _unknown(key, run, [*own, *known]))
+        if value is not None and (text := _text(settings, key, known[key][1], has_tiles)) != []:
+            options[key] = text
+    for key, (parameter, option) in known.items():
+        if parameter.default is parameter.empty and key not in options:
+            raise settings.error(key, f"{run} needs `{key}:`. {option.help}")
+    if run == "detect" and ("radius" in options) == ("psf" in options):
+        raise settings.error("psf", "detect needs either `radius`, for an aperture, or `psf`, for a fit.")
+    if run == "ingest" and not {"dataset", "counts"} & set(options):
+        raise settings.error(None, "ingest needs `counts:`, or a `dataset:` that holds them.")
+    file = _file(settings, name, str(command.makes), output) if is_file else None
+    return Step(name, run, inputs, options, file, settings)
+
+
+def with_plain_keys(written: Section) -> Section:
+    """Keys may be spelled as on the command line: `sum-bands`, or `--sum-bands`."""
+    settings = Section(written.file, written.line)
+    for key, value in written.items():
+        if (plain := key.strip().lstrip("-").replace("-", "_")) in settings:
+            raise written.error(key, f"{plain} is on line {settings.lines[plain]} too. Keep only one.")
+        settings[plain], settings.lines[plain] = _unbraced(value), written.lines[key]
+    return settings
+
+
+def check_placeholders(settings: Section, key: str, text: str, has_tiles: bool) -> None:
+    if not has_tiles and (found := PLACEHOLDER.search(text)):
+        raise settings.error(key, f"{found[0]} stands for nothing here. Add a line such as `tiles: data/*`.")
+    if has_tiles and (found := re.search(r"\{\s*\w+\s*\}", PLACEHOLDER.sub("", text))):
+        raise settings.error(
+            key, f"{found[0]} stands for nothing. Use {{tile}}, or {{stem}} for its bare name."
+        )
+
+
+def _unbraced(value: Any) -> Any:
+    """YAML reads an unquoted {tile} as a mapping."""
+    return "{tile}" if value == {"tile": None} else value
+
+
+def _command(settings: Section) -> str:
+    if settings.get("run") is None:
+        for key, value in settings.items():
+            if key != "name" and value in RUNNABLE:
+                raise settings.error(key, f"a step has no key {key!r}. Did you mean 'run'?")
+        raise settings.error(None, f"a step needs `run:` with one of {', '.join(RUNNABLE)}.")
+    if (run := str(settings["run"]).strip().lower().replace("_", "-")) not in RUNNABLE:
+        problem = "makes no product" if run in COMMANDS else "is no command"
+        raise settings.error("run", f"{settings['run']!r} {problem}. {suggestion(run, RUNNABLE)}")
+    return run
+
+
+def _inputs(settings: Section, run: str, earlier: Mapping[str, str]) -> tuple[str, ...]:
+    reads, given = COMMANDS[run].reads, settings.get("input")
+    if reads is None:
+        if given is not None:
+            raise settings.error("input", f"{run} reads no other step. Remove `input`.")
+        return ()
+    fitting = {"cube": ("cube",), "store": ("cube", "maps"), "products": ("cube", "maps", ".ecsv")}[reads]
+    suitable = [name for name, makes in earlier.items() if makes in fitting]
+    if not suitable:
+        raise settings.error(
+            "run", f"{run} has nothing to read. Add `cube:`, `ingest:` or `bin:` to the file."
+        )
+    if given is None:
+        return tuple(suitable) if reads == "products" else (suitable[0],)
+    names = given if isinstance(given, list) else [given]
+    if not names or (len(names) > 1 and reads != "products"):
+        raise settings.error("input", f"{run} reads one step. Name one of {', '.join(suitable)}.")
+    for name in map(str, names):
+        if name not in earlier:
+            raise settings.error("input", f"no earlier step is named {name!r}. {suggestion(name, suitable)}")
+        if name not in suitable:
+            raise settings.error(
+                "input", f"{run} cannot read what {name!r} makes. Choose from {', '.join(suitable)}."
+            )
+    return tuple(dict.fromkeys(names))
+
+
+def _unknown(key: str, run: str, known: list[str]) -> str:
+    if key in ("output", "o", "overwrite"):
+        return f"the workflow keeps each product's versions under its own `output`. Remove `{key}`."
+    if key in ("cube", "store", "stores"):
+        return f"{run} reads the workflow's cube, or the step named in `input`. Remove `{key}`."
+    return f"{run} has no option {key!r}. {suggestion(key, known)}"
+
+
+def _text(settings: Section, key: str, option: Option, has_tiles: bool) -> Any:
+    """A value as the command line would give it, once its parser has accepted it."""
+    value = settings[key]
+    if isinstance(value, Section) and option.metavar == "[NAME=]SRC":
+        value = [f"{name}={text}" for name, texts in value.items() for text in _listed(texts)]
+    if option.metavar == "SRC|own":
+        with contextlib.suppress(ValueError):
+            value = ["own"] * flag(value)
+    parts = list(map(_unbraced, _listed(value)))
+    if not all(isinstance(part, str) for part in parts):
+        raise settings.error(key, f"{key} takes text or a list of it. Put quotes around what holds : or {{.")
+    if is_path(option):
+        if len(parts) > 1 and not option.repeated:
+            raise settings.error(key, f"{key} takes one path, not a list.")
+        for part in parts:
+            check_placeholders(settings, key, part, has_tiles)
+    text = parts if option.repeated or not parts else ",".join(parts)
+    if text != []:
+        _parse(settings, key, option, text)
+    return text
+
+
+def _parse(settings: Section, key: str, option: Option, text: Any) -> None:
+    try:
+        option.parse(text)
+    except SkysiftError as error:
+        raise settings.error(key, str(error)) from None
+    except (ValueError, OverflowError) as error:
+        raise _refusal(settings, key, str(error)) from None
+
+
+def _refusal(settings: Section, key: str, expected: str) -> InputError:
+    return settings.error(key, f"{key} must be {expected}, not {settings[key]!r:.200}.")
+
+
+def _listed(value: Any) -> list[Any]:
+    return value if isinstance(value, list) else [value]
+
+
+def _file(settings: Section, name: str, ending: str, output: Option) -> str:
+    file = settings.get("output") or name + ending
+    if not isinstance(file, str) or not _NAME.fullmatch(file):
+        raise _refusal(settings, "output", f"a file's name without a folder, such as {name}{ending}")
+    if not file.lower().endswith(_ENDINGS.get(ending, "")):
+        raise _refusal(settings, "output", f"a name that ends in {ending}")
+    _parse(settings, "output", output, file)
+    return file

@@ -1,0 +1,128 @@
+"""Run a workflow for each tile of a survey, and merge their source tables."""
+
+import contextvars
+import functools
+import glob
+import itertools
+import os
+import posixpath
+from collections.abc import Mapping
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+from skysift.blocks.drivers import Unforeseeable
+from skysift.blocks.revising import Revision
+from skysift.blocks.scheduling import active_client
+from skysift.blocks.turns import taking_turns
+from skysift.errors import DamageError
+from skysift.formats.naming import natural_key
+from skysift.pipeline.making import empty_draft, geometry_at, table_facts
+from skysift.pipeline.places import Tile
+from skysift.pipeline.sequence import Results, run_steps
+from skysift.pipeline.steps import Step
+from skysift.pipeline.updating import Terms, pending
+from skysift.pipeline.workflow import Workflow
+from skysift.store.folder import Folder, without_credentials
+from skysift.version import __version__
+
+AT_ONCE = 32  # tiles on a cluster, since one has too few blocks to keep it busy
+
+
+def find_tiles(workflow: Workflow) -> list[Tile]:
+    place, products, settings = workflow.place(), workflow.products(), workflow.settings
+    matches: list[str] = []
+    for pattern in workflow.tiles:
+        found = _matches(os.path.expanduser(pattern).rstrip("/"), place.base)
+        if not (found := [match for match in found if not Folder.at(place.path(match)).holds(products)]):
+            problem = f"{without_credentials(pattern)} matches nothing. Paths are relative to this file."
+            raise settings.error("tiles", problem)
+        matches += sorted(found, key=natural_key)
+    # A tile's name must not depend on which others there are.
+    folders = [_fixed_part(os.path.expanduser(pattern)).split("/")[:-1] for pattern in workflow.tiles]
+    shared = itertools.takewhile(lambda names: len(set(names)) == 1, zip(*folders, strict=False))
+    start = sum(len(names[0]) + 1 for names in shared)
+    tiles = [Tile(match, _inner(match[start:])) for match in dict.fromkeys(matches)]
+    owners: dict[str, Tile] = {}
+    for tile in tiles:
+        if (other := owners.setdefault(workflow.products(tile).path, tile)) is not tile:
+            raise settings.error(
+                "output", f"the tiles {other.name} and {tile.name} would share a folder. Use {{tile}} in it."
+            )
+    return tiles
+
+
+def run_tiles(workflow: Workflow, tiles: list[Tile], terms: Terms) -> dict[str, Results]:
+    if not terms.dry:
+        terms.start_cluster()
+    if terms.dry or active_client() is None:
+        return {tile.name: run_steps(workflow, tile, terms) for tile in tiles}
+
+    def run(tile: Tile) -> Results:
+        with taking_turns():
+            return run_steps(workflow, tile, terms)
+
+    pool = ThreadPoolExecutor(AT_ONCE, "skysift-tile")
+    try:
+        futures = {tile.name: pool.submit(contextvars.copy_context().run, run, tile) for tile in tiles}
+        return {name: future.result() for name, future in futures.items()}
+    finally:  # after an interrupt, running tiles end with the cluster, and publish nothing without the claim
+        pool.shutdown(wait=False, cancel_futures=True)
+
+
+def merge_tables(workflow: Workflow, by_tile: Mapping[str, Results], terms: Terms) -> Results:
+    """As in a run from scratch, a tile that failed is left out."""
+    results = Results()
+    for step in (step for step in workflow.steps if step.run == "detect"):
+        done = {tile: own for tile, own in by_tile.items() if step.name in own.versions}
+        if any(tile not in done and "changed" in own.outcomes[step.name] for tile, own in by_tile.items()):
+            results.outcomes[step.name] = pending(["the tiles' tables"])
+        elif not done:
+            results.outcomes[step.name] = {"skipped": "every tile failed"}
+        else:
+            maker = functools.partial(_merge, step, done, [tile for tile in by_tile if tile not in done])
+            results.attempt(step.name, workflow.products() / step.name, step.file, maker, terms)
+    return results
+
+
+def _merge(step: Step, done: Mapping[str, Results], missing: list[str], revision: Revision) -> dict[str, Any]:
+    from skysift.formats import catalogues
+    from skysift.pipeline import source_lists
+    from skysift.sky.lengths import Length
+
+    contents = {tile: own.versions[step.name].facts["content"] for tile, own in done.items()}
+    if not revision.is_needed(f"merge {__version__}", {"missing_tiles": missing}, contents, str(step.file)):
+        return {}
+    if revision.dry:
+        raise Unforeseeable
+    tables = {}
+    for tile, own in done.items():
+        if (table := source_lists.load(folder := own.versions[step.name].folder)) is None:
+            raise DamageError(f"{folder} is damaged. Delete it, and run the workflow again.")
+        tables[tile] = table
+    table = source_lists.merged(tables)
+    table.meta["summary"]["missing_tiles"] = missing
+    geometry = geometry_at(next(iter(done.values())).inputs[step.inputs[0]].path)
+    size = Length(table.meta["within"] / 2, not geometry.on_sky)
+    catalogues.write(table, (empty_draft(revision) / str(step.file)).path, False, size, geometry)
+    return table_facts(table, revision)
+
+
+def _matches(pattern: str, base: str) -> list[str]:
+    """Files and folders alike."""
+    if "://" not in pattern:
+        return glob.glob(pattern, root_dir=base, recursive=True)
+    from fsspec.core import url_to_fs
+
+    system, inner = url_to_fs(pattern, use_listings_cache=False)
+    found = (name.rstrip("/") for name in system.glob(inner))
+    return [system.unstrip_protocol(name) for name in found if not posixpath.basename(name).startswith(".")]
+
+
+def _fixed_part(pattern: str) -> str:
+    signs = [pattern.index(sign) for sign in "*?[" if sign in pattern]
+    return pattern[: min(signs)] if signs else pattern.rstrip("/")
+
+
+def _inner(name: str) -> str:
+    """A relative path that stays inside the folder that it is put in."""
+    return "/".join(part for part in name.split("/") if part not in ("", ".", ".."))
