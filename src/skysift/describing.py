@@ -1,9 +1,11 @@
 """What a store holds, from its metadata alone."""
 
+import contextlib
 import json
 from typing import Annotated, Any
 
 from skysift.blocks.source import Source
+from skysift.errors import InputError
 from skysift.options import Option, PathLike, checked, path
 from skysift.sky.geometry import geometry_of
 from skysift.store.manifest import is_ours
@@ -14,7 +16,9 @@ from skysift.store.reading import StoredArray
 def info(store: Annotated[PathLike, Option("A cube or a result.", path, "STORE")]) -> dict[str, Any]:
     """Describe a store: its variables, bands, sky, and the run that made it."""
     source = Source.of(store)
-    coords, geometry = source.coords, geometry_of(source.coords)
+    coords, geometry = source.coords, None
+    with contextlib.suppress(InputError):  # an uneven selection has no WCS
+        geometry = geometry_of(coords)
     described: dict[str, Any] = {
         "path": source.label,
         "written_by_skysift": is_ours(source.origins[0]),

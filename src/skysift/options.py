@@ -125,6 +125,12 @@ def items(value: Any) -> list[Any]:
     return list(value) if hasattr(value, "__iter__") and getattr(value, "ndim", 1) > 0 else [value]
 
 
+def _store_path(value: Any) -> str:
+    if (text := path(value)).lower().endswith((".fits", ".fit", ".fits.gz", ".nc", ".h5", ".npy")):
+        raise ValueError("a Zarr store such as maps.zarr, which `skysift export` turns into FITS")
+    return text
+
+
 def _bands(value: Any) -> list[int | slice]:
     what = "band numbers from 0, such as 0,2,5 or 0-3 (both ends) or 0:4 (as a Python slice)"
     chosen: list[int | slice] = []
@@ -158,5 +164,5 @@ Bands = Annotated[
 ]
 SumBands = Annotated[bool, Option("Sum the bands first.", flag)]
 SumTime = Annotated[bool, Option("Sum the epochs first.", flag)]
-Output = Annotated[PathLike | None, Option("Where to store the result: a path or a URL.", path, "OUT")]
+Output = Annotated[PathLike | None, Option("Where to store the result: a path or a URL.", _store_path, "OUT")]
 Overwrite = Annotated[bool, Option("Replace another result, once this one is whole.", flag)]

@@ -114,3 +114,16 @@ def test_users_text_stays_text_in_headers(tmp_path):
     with fits.open(tmp_path / "a.fits") as hdus:
         hdus.verify("exception")
         assert hdus[0].header["BUNIT"] == "a'?SIMPLE = F"
+
+
+@pytest.mark.parametrize("models", [["model", "model_iso"], ["model_a", "model_b"]])
+def test_a_cube_scans_the_same_after_the_round_trip(tmp_path, models):
+    cube = on_image(make_cube((2, 1, 4, 5)).squeeze("energy"), header((4, 5)))
+    cube = cube[["counts"]].assign(dict.fromkeys(models, cube.model)).assign(mask=("time", [True, False]))
+    cube = cube.assign_coords(energy_min=((), 1.0, {"units": "keV"}), energy_max=((), 2.0, {"units": "keV"}))
+    cube.skysift.to_fits(tmp_path / "a.fits")
+
+    back = skysift.read_fits(tmp_path / "a.fits")
+
+    assert_allclose(skysift.scan(back).signed_logp, skysift.scan(cube).signed_logp, rtol=1e-6)
+    assert (float(back.energy_max), back.energy_max.units) == (2, "keV")

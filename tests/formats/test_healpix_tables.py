@@ -112,3 +112,12 @@ def test_a_model_on_another_sky_is_refused(tmp_path, cards, said):
         skysift.read_fits(
             counts, model=table(tmp_path / "m.fits", {"PIX": [7], "M": [1]}, ORDERING="NESTED", **cards)
         )
+
+
+@pytest.mark.parametrize(
+    "region", ["HPX_PIXEL(NESTED,2,21)", "HPX_PIXEL(NESTED,1,21)"], ids=["by NSIDE", "by order"]
+)
+def test_a_sparse_map_fills_its_parent_pixel(tmp_path, region):
+    columns = {"PIX": [21 * 64 + 3], "CHANNEL": [0], "VALUE": [5]}
+    path = table(tmp_path / "a.fits", columns, ORDERING="NESTED", INDXSCHM="SPARSE", HPX_REG=region)
+    assert_array_equal(skysift.read_fits(path).cell, 21 * 64 + np.arange(64))

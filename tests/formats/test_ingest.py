@@ -333,3 +333,64 @@ def test_a_glob_that_the_shell_split_is_not_taken_for_a_dataset(write):
 def test_npy_images_in_either_memory_order(write):
     np.save("c.npy", np.asfortranarray(COUNTS))
     assert_array_equal(skysift.read_fits("c.npy", energy_edges=EDGES).counts, COUNTS)
+
+
+def selection(low, high):
+    return {"DSTYP3": "ENERGY", "DSVAL3": f"{low}:{high}", "DSUNI3": "MeV"}
+
+
+def test_the_energy_range_of_an_image_is_read_and_compared(write):
+    write("n.fits", COUNTS, bands())
+    assert "model" in skysift.read_fits("n.fits", model=write("m.fits", COUNTS[0], **selection(1000, 2e6)))
+    assert float(skysift.read_fits("m.fits").energy_min) == 1000
+    for other in (selection(5000, 10000), {"E_MIN": 1, "E_MAX": 20, "EUNIT": "GeV"}):
+        with pytest.raises(skysift.InputError, match="different bands"):
+            skysift.read_fits("n.fits", model=write("m.fits", COUNTS[0], **other))
+    planes = [write(f"p{i}.fits", COUNTS[i], **selection(1000, 2e6)) for i in range(3)]
+    assert_allclose(
+        skysift.read_fits(counts=planes, model=planes, energy_edges="1,2,5,10GeV").energy_max, EDGES[1:]
+    )
+
+
+def test_times_count_from_their_reference_date(write):
+    def epochs(reference):
+        table = Table({"TIME_MIN": [0.0, 1, 2], "TIME_MAX": [1.0, 2, 3]}, units=["d", "d"])
+        cards = {"AXCOLS1": "TIME_MIN,TIME_MAX", "MJDREFI": reference, "MJDREFF": 0.5}
+        return fits.BinTableHDU(table, fits.Header(cards), name="BANDS")
+
+    assert_allclose(
+        skysift.read_fits(write("n.fits", COUNTS, epochs(55000))).time_min, [55000.5, 55001.5, 55002.5]
+    )
+    with pytest.raises(skysift.InputError, match="different epochs"):
+        skysift.read_fits("n.fits", model=write("m.fits", COUNTS, epochs(56000)))
+
+
+def test_models_of_other_epochs_and_files_named_twice_are_refused(write):
+    weeks = [write(f"w{i}.fits", COUNTS[i], TSTART=100 * i, TSTOP=100 * i + 100) for i in range(2)]
+    with pytest.raises(skysift.InputError, match="other times"):
+        skysift.read_fits(counts=weeks, model=weeks[::-1], stack="time")
+    with pytest.raises(skysift.InputError, match="named twice"):
+        skysift.read_fits(counts=["w0.fits", "./w0.fits"], stack="time")
+
+
+def test_repeated_exclusions_all_apply_however_many_bands_there_are(write):
+    drops = [write(f"d{i}.fits", (COUNTS[0] == i).astype("u1")) for i in range(3)]
+    assert_array_equal(skysift.read_fits(write("n.fits", COUNTS, bands()), exclude=drops).mask, COUNTS[0] > 2)
+
+
+def test_input_that_would_be_ignored_is_refused(write):
+    write("n.fits", COUNTS, bands())
+    with pytest.raises(skysift.InputError, match="sections are not read"):
+        skysift.read_fits("n.fits[0][1:3,1:3]")
+    with pytest.raises(skysift.OptionError, match="--frame is for HEALPix"):
+        skysift.read_fits("n.fits", frame="icrs")
+    with pytest.raises(skysift.OptionError, match="skysift export"):
+        skysift.read_fits("n.fits", output="cube.fits")
+
+
+@pytest.mark.parametrize(("name", "on_sky"), [("J2000", True), ("GAPPT", False)])
+def test_unusual_reference_systems(write, name, on_sky):
+    skysift.read_fits(
+        write("a.fits", COUNTS[0], cards=header((20, 30), axes=("RA", "DEC")), RADECSYS=name), output="c.zarr"
+    )
+    assert ("RA---CAR" in skysift.info("c.zarr")["sky"]) == on_sky

@@ -13,6 +13,10 @@ from skysift.store.decoding import Decoder
 
 def elementwise(function: Callable[..., Any], *arguments: Any) -> Any:
     """`function` takes arrays of one shape, then the position of their first element, by dimension."""
+    if any(isinstance(argument, xr.Dataset) for argument in arguments):
+        raise InputError(
+            "The arguments must be arrays, not a Dataset. Name its variables, as in cube.counts."
+        )
     labelled = [argument for argument in arguments if isinstance(argument, xr.DataArray)]
     if not labelled:
         return _on_arrays(function, None, *arguments)
@@ -23,6 +27,8 @@ def elementwise(function: Callable[..., Any], *arguments: Any) -> Any:
             f"The arguments are on different grids ({error}). Give them the same coordinates."
         ) from None
     dims = list(dict.fromkeys(str(dim) for argument in labelled for dim in argument.dims))
+    if any(np.ndim(argument) > len(dims) for argument in arguments):
+        raise InputError("An array without labels has more axes than the DataArray beside it. Label both.")
     decoders = [Decoder.of(a.attrs, a.encoding) if isinstance(a, xr.DataArray) else None for a in arguments]
 
     def decoded(*values: Any) -> Any:

@@ -3,6 +3,7 @@
 import dataclasses
 import warnings
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 import xarray as xr
@@ -12,19 +13,25 @@ from skysift.formats.axes import Axis
 from skysift.formats.derived import Interpolated, Squeezed, Stacked
 from skysift.formats.maps import Layout, MapReader, SkyMap
 from skysift.formats.matching import on_axes, on_grid, same_bins
-from skysift.formats.naming import expand
+from skysift.formats.naming import Src, expand
 from skysift.schema import PLURAL
 from skysift.sky.geometry import geometry_of
 from skysift.sky.image import ImageGeometry
 from skysift.store.arrays import Array
+from skysift.store.folder import Folder
 
 
 def read_counts(reader: MapReader, texts: Sequence[str], dim: str, force: bool) -> SkyMap:
     """`force` gives even a single file the dimension `dim`."""
     sources = [src for text in texts for src in expand(text)]
-    if len(set(sources)) < len(sources):
-        twice = next(src for i, src in enumerate(sources) if src in sources[:i])
-        raise InputError(f"{twice} is named twice, which would count its photons twice. Name each file once.")
+    named: dict[Any, Src] = {}
+    for src in sources:
+        if (
+            earlier := named.setdefault((Folder.at(src.path).path, str(src.hdu).upper(), src.column), src)
+        ) is not src:
+            raise InputError(
+                f"{earlier} is named twice, which would count its photons twice. Name each file once."
+            )
     first = reader.read(sources[0], "counts")
     maps = [first]
     for src in sources[1:]:
@@ -32,19 +39,16 @@ def read_counts(reader: MapReader, texts: Sequence[str], dim: str, force: bool) 
         on_grid(first, found.geometry, found.label)  # both ways, so that no pixel with counts is dropped
         maps.append(on_grid(found, first.geometry, first.label))
     counts = stack(maps, dim) if len(maps) > 1 or force else first
-    if dim == "energy" and len(maps) > 1:
-        own = [found.axis("energy") or found.band for found in maps[:2]]
-        if (
-            own[0]
-            and own[1]
-            and own[0].centres is not None
-            and own[1].centres is not None
-            and same_bins(own[0], own[1])
-        ):
-            raise InputError(
-                f"{maps[0].label} and {maps[1].label} hold the same bands. If they are epochs, add --stack "
-                "time."
-            )
+    bands = counts.axis(dim) if dim == "energy" and len(maps) > 1 else None
+    if (
+        bands
+        and bands.centres is not None
+        and np.unique([bands.centres if bands.low is None else bands.low, bands.centres], axis=1).shape[1]
+        < bands.size
+    ):
+        raise InputError(
+            f"Some of {counts.label} hold the same bands: {bands}. If they are epochs, add --stack time."
+        )
     return counts
 
 
@@ -67,7 +71,27 @@ def read_like(reader: MapReader, texts: Sequence[str], role: str, counts: Layout
             f"--{role} gives {size} {PLURAL[dim]} ({stacked.label}), but the counts have {wanted}. "
             f"Give one file for each.{named}"
         )
+    periods, epochs = _joined([found.period for found in maps], "time", len(maps)), counts.axis("time")
+    if (
+        role == "model"
+        and dim == "time"
+        and epochs
+        and periods.size == epochs.size
+        and periods.units == epochs.units
+    ):
+        _check_periods(maps, periods, epochs)
     return on_axes(stacked, counts)
+
+
+def _check_periods(maps: Sequence[SkyMap], periods: Axis, epochs: Axis) -> None:
+    """Models that state times of their own must be in the order of the counts."""
+    if periods.low is None or periods.high is None or epochs.low is None or epochs.high is None:
+        return
+    if np.ptp(periods.low) and (apart := (periods.high <= epochs.low) | (periods.low >= epochs.high)).any():
+        raise InputError(
+            f"{maps[int(apart.argmax())].label} is paired with epoch {apart.argmax()}, but was made for "
+            "other times (TSTART, TSTOP). Name the models in the order of the counts."
+        )
 
 
 def map_for_cube(text: str, role: str, coords: xr.Dataset, sizes: dict[str, int], reader: MapReader) -> Array:
@@ -104,6 +128,11 @@ def stack(maps: Sequence[SkyMap], dim: str, dated: bool = True) -> SkyMap:
         for found in maps
     ]
     joined = _joined(parts, dim, array.sizes[dim])
+    # Planes cut from one cube all record its selection of events, and a model may be of a part of that.
+    if any(part and part.is_selection for part in parts) and not (
+        dated and np.ptp(joined.centres if joined.centres is not None else 0)
+    ):
+        joined = Axis(dim, joined.size)
     if dim == "time" and joined.low is not None and len(maps) > 1 and not np.ptp(joined.low):
         warnings.warn("Every epoch states the same start time, so the cube carries no times.", stacklevel=2)
         joined = Axis(dim, joined.size)

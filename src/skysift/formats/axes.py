@@ -1,5 +1,6 @@
 """The axes of a map that are not on the sky: from its bands table, or else from its header."""
 
+import contextlib
 import dataclasses
 import math
 import re
@@ -31,6 +32,7 @@ class Axis:
     high: Floats | None = None
     points: Floats | None = None  # where values are given at points, not for bins
     units: str | None = None
+    is_selection: bool = False  # the range of the events that were used, of which a map may hold a part
 
     @staticmethod
     def from_coords(coords: xr.Dataset, dim: str, size: int) -> "Axis":
@@ -44,7 +46,8 @@ class Axis:
                 if values.dtype.kind in "iuf":
                     found |= {key: values.astype(np.float64), "units": units or found.get("units")}
         binned = "low" in found and "high" in found
-        return Axis(dim, size, **(found | (dict.fromkeys(["points"] if binned else ["low", "high"]))))
+        ends = (found["low"], found["high"], None) if binned else (None, None, found.get("points"))
+        return Axis(dim, size, *ends, found.get("units"))
 
     @property
     def centres(self) -> Floats | None:
@@ -64,6 +67,24 @@ class Axis:
             for name, values in named.items()
             if values is not None
         }
+
+    def span(self) -> "Axis":
+        """One bin around all of its own."""
+        ends = np.min(np.asarray(self.low), keepdims=True), np.max(np.asarray(self.high), keepdims=True)
+        return Axis(self.name, 1, *ends, None, self.units)
+
+    def dated(self, hdu: Hdu) -> "Axis":
+        """Times as MJD, if the header says from when they count."""
+        whole, part = hdu.get("MJDREFI", "MJDREF"), hdu.get("MJDREFF", default=0) if hdu.get("MJDREFI") else 0
+        per_day = {"s": 86400, "d": 1}.get(self.units or str(hdu.get("TIMEUNIT", default="s")))
+        if self.name != "time" or not (
+            whole and per_day and all(isinstance(v, int | float) for v in (whole, part))
+        ):
+            return self
+        times = (
+            None if v is None else whole + part + v / per_day for v in (self.low, self.high, self.points)
+        )
+        return Axis("time", self.size, next(times), next(times), next(times), "MJD")
 
     def in_units(self, units: str | None) -> "Axis":
         """Unchanged where either unit is unknown, or they do not convert."""
@@ -108,8 +129,9 @@ def bands_table(hdu: Hdu, hdus: list[Hdu]) -> Hdu | None:
 def read_axes(hdu: Hdu, table: Hdu | None, sizes: dict[int, int]) -> tuple[list[Axis], Axis | None]:
     """An axis for each FITS axis in `sizes`, and the one band of a map that has no such axis."""
     from_header = [_from_header(hdu, number, size) for number, size in sizes.items()]
+    stated = None if any(axis.name == "energy" for axis in from_header) else _stated_band(hdu)
     if table is None:
-        return _distinct(from_header), None
+        return _distinct(from_header), stated
     columns, planes = table_columns(table), math.prod(sizes.values())
     for name in ("NSIDE", "CDELT", "CRPIX", *(["NPIX"] if hdu.get("PIXTYPE") is None else [])):
         if name in columns and (columns[name][0] != columns[name][0][:1]).any():
@@ -127,12 +149,17 @@ def read_axes(hdu: Hdu, table: Hdu | None, sizes: dict[int, int]) -> tuple[list[
     ):
         found = [Axis("energy", planes, found[0].points[:-1], found[0].points[1:], None, found[0].units)]
     if not sizes:
-        return [], next((axis for axis in found if axis.name == "energy" and axis.size == 1), None)
+        bands = next((axis for axis in found if axis.name == "energy"), None)
+        if bands is None or (bands.size > 1 and (stated or bands.low is None or bands.high is None)):
+            return [], stated
+        return [], bands if bands.size == 1 else dataclasses.replace(bands.span(), is_selection=True)
     if [axis.size for axis in found] == list(sizes.values()):
         if hdu.get("BANDSHDU") or table.get("AXCOLS1") or from_header[0].name == "energy":
-            return found, None
+            return found, stated if all(axis.name != "energy" for axis in found) else None
     elif hdu.shape is None and found and math.prod(axis.size for axis in found) == planes:
-        return found, None  # a HEALPix table's columns run over all the axes
+        return found, stated if all(
+            axis.name != "energy" for axis in found
+        ) else None  # a HEALPix table's columns run over all the axes
     # An EBOUNDS table describes the energy axis alone, if there is one.
     energy = [axis for axis in from_header if axis.name == "energy"]
     if found and energy and not any([axis.size] == [other.size for other in found] for axis in energy):
@@ -195,7 +222,7 @@ def _from_table(table: Hdu, columns: dict[str, tuple[Any, str | None]]) -> list[
             raise InputError(
                 f"{table}: {names[0]} and {names[1]} are not the rising edges of bands. Mend the table."
             )
-        axes.append(Axis(name, size, low, high, None, units[0]) if len(ends) == 2 else ends[0])
+        axes.append((Axis(name, size, low, high, None, units[0]) if len(ends) == 2 else ends[0]).dated(table))
     return _distinct(axes)
 
 
@@ -211,11 +238,27 @@ def _from_header(hdu: Hdu, number: int, size: int) -> Axis:
     offsets = step * (np.arange(2 * size + 1) / 2 + 0.5 - hdu.number_of(f"CRPIX{number}", 0))
     values = start * np.exp(offsets / start) if ctype.endswith("-LOG") and start else start + offsets
     if name != "energy":
-        return Axis(name, size, points=values[1::2], units=units and str(units))
+        axis = Axis(name, size, points=values[1::2], units=units and str(units))
+        return axis if ctype.upper() == "MJD" else axis.dated(hdu)
     low, high = np.sort([values[:-1:2], values[2::2]], axis=0)
     return (
         Axis(name, size, low, high, None, energy_unit(units) or "J") if low.min() >= 0 else Axis(name, size)
     )
+
+
+def _stated_band(hdu: Hdu) -> Axis | None:
+    """From E_MIN, E_MAX and EUNIT, or from the selection that Fermi's and Chandra's tools record."""
+    stated = [(f"{hdu.get('E_MIN')}:{hdu.get('E_MAX')}", hdu.get("EUNIT"), False)]
+    for n in (
+        key[5:] for key in hdu.header if key.startswith("DSTYP") and str(hdu.get(key)).upper() == "ENERGY"
+    ):
+        stated.append((str(hdu.get(f"DSVAL{n}")), hdu.get(f"DSUNI{n}", f"DSUNIT{n}"), True))
+    for text, units, is_selection in stated:
+        with contextlib.suppress(ValueError):
+            low, high = np.array(text.split(":"), np.float64)[:, None]
+            if str(units).lower() in _SPELLINGS and 0 <= low[0] < high[0] < np.inf:
+                return Axis("energy", 1, low, high, None, energy_unit(units), is_selection)
+    return None
 
 
 def _dimension(label: str) -> str:

@@ -9,7 +9,7 @@ import numpy as np
 from skysift.formats.axes import Axis, energy_unit
 from skysift.options import Option
 
-_WHAT = "rising band edges with a unit, as in 0.3,0.6,1.1keV, or the bands one by one, as in 0.2-0.6,1-2.3keV"
+_WHAT = "rising edges with a unit, as in 0.3,0.6,1.1keV, or bands one by one, as in 0.2-0.6,1-2.3keV"
 _ENERGY = r"(\d+\.?\d*(?:[eE][-+]?\d+)?|\.\d+)\s*([A-Za-z]+)?"
 _BAND = re.compile(rf"\s*{_ENERGY}(?:\s*(?:-|–|:|\.\.)\s*{_ENERGY})?\s*[,;]?")
 

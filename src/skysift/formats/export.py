@@ -15,6 +15,7 @@ import xarray as xr
 from astropy.io import fits
 
 from skysift import schema
+from skysift.blocks.arrays import Broadcast
 from skysift.blocks.grid import Block, fit_grid
 from skysift.blocks.passes import Maps, Pass, Summary
 from skysift.blocks.scheduling import execute
@@ -36,10 +37,16 @@ _FORMS = {"u1": "B", "i2": "I", "i4": "J", "i8": "K", "f4": "E", "f8": "D"}
 _MOST_COLUMNS = 998
 
 
+def _fits_path(value: Any) -> str:
+    if (text := path(value)).lower().endswith((".bz2", ".xz", ".fz", ".zip", ".zarr")):
+        raise ValueError("a FITS file, which only .gz compresses")
+    return text
+
+
 @checked
 def to_fits(
     store: Annotated[CubeLike, Option("A cube or a result.", lambda store: store, "STORE")],
-    output: Annotated[PathLike, Option("The FITS file; .gz compresses it.", path, "FILE", named=True)],
+    output: Annotated[PathLike, Option("The FITS file; .gz compresses it.", _fits_path, "FILE", named=True)],
     *,
     overwrite: Overwrite = False,
 ) -> dict[str, Any]:
@@ -67,6 +74,18 @@ def to_fits(
                 file.write(_stamped(fits.PrimaryHDU().header, source).tostring().encode())
             for name in dict.fromkeys([*first, *arrays]):
                 array = arrays[name]
+                if name in ("model", "mask", "exposure") or name.startswith(
+                    schema.COMPONENT
+                ):  # FITS does not broadcast
+                    on_sky = {
+                        dim: size
+                        for dim, size in arrays.get("counts", array).sizes.items()
+                        if dim in schema.SPATIAL
+                    }
+                    array = (
+                        array if set(on_sky) <= set(array.dims) else Broadcast(array, array.sizes | on_sky)
+                    )
+
                 sizes = {dim: array.sizes[dim] for dim in schema.in_order(array.dims)} or {"value": 1}
                 sky = ["cell"] if healpix and "cell" in sizes else [dim for dim in ("y", "x") if dim in sizes]
                 sky = sky if sky or geometry else list(sizes)[-2:]
@@ -224,8 +243,13 @@ def _link_bands(
 ) -> None:
     """Describe the other axes in a gamma-astro-data-formats table, whose first axis varies fastest."""
     axes = [Axis.from_coords(coords, dim, size) for dim, size in reversed(sizes.items())]
-    if not axes and "energy_min" in coords and not coords["energy_min"].dims:
-        axes = [Axis.from_coords(coords, "energy", 1)]
+    if "energy_min" in coords and not coords["energy_min"].dims:
+        band = Axis.from_coords(coords, "energy", 1)
+        if axes and band.units:
+            header.update(
+                E_MIN=float(coords["energy_min"]), E_MAX=float(coords["energy_max"]), EUNIT=_ascii(band.units)
+            )
+        axes = axes or [band]
     if not axes:
         return
     if tuple(sizes) not in tables:

@@ -216,7 +216,7 @@ def from_sparse_table(hdu: Hdu, nside: int, ring: bool, planes: int | None) -> S
     if pixel is None:
         raise InputError(f"{hdu} is SPARSE but has no PIX column. Mend the table.")
     pixel = to_nested(_checked(hdu, pixel, sky), nside, ring)
-    region = _region(hdu, nside)
+    region = _region(hdu, nside, pixel)
     if region is None and nside > LARGEST_SPARSE_SKY:
         raise InputError(
             f"{hdu} is SPARSE over the whole sky at NSIDE {nside}, above {LARGEST_SPARSE_SKY}. Add HPX_REG."
@@ -248,8 +248,8 @@ def _checked(hdu: Hdu, index: NDArray[Any], limit: int) -> Indices:
     return index.astype(np.int64)
 
 
-def _region(hdu: Hdu, nside: int) -> Indices | None:
-    """The NESTED pixels of the header's region."""
+def _region(hdu: Hdu, nside: int, listed: Any = ()) -> Indices | None:
+    """The NESTED pixels of the header's region, which should hold those `listed`."""
     text = str(hdu.get("HPX_REG", "HPXREGION", default="")).upper().replace(" ", "")
     if text in ("", "NONE"):
         return None
@@ -263,9 +263,14 @@ def _region(hdu: Hdu, nside: int) -> Indices | None:
             return disc(nside, lon, lat, radius)
         except ValueError:
             pass
-    elif match := re.fullmatch(r"HPX_PIXEL\((RING|NESTED),(\d\d?),(\d+)\)", text):
-        coarse = 1 << int(match[2])
-        if coarse <= nside and int(match[3]) < 12 * coarse**2:
-            children = (nside // coarse) ** 2
-            return to_nested(int(match[3]), coarse, match[1] == "RING") * children + np.arange(children)
-    raise InputError(f"{hdu}: the region {text} is not a valid DISK, DISK_INC or HPX_PIXEL. Mend HPX_REG.")
+    elif match := re.fullmatch(r"HPX_PIXEL\((RING|NESTED),(\d{1,9}),(\d{1,19})\)", text):
+        # The format calls the first number an order, but gammapy writes an NSIDE.
+        for coarse in (int(match[2]), 1 << min(int(match[2]), 40)):
+            if coarse <= nside and not coarse & (coarse - 1) and int(match[3]) < 12 * coarse**2:
+                children = (nside // coarse) ** 2
+                first = to_nested(int(match[3]), coarse, match[1] == "RING") * children
+                if (np.asarray(listed) // children == first // children).all():
+                    return first + np.arange(children)
+    raise InputError(
+        f"{hdu}: the region {text} is not a DISK, DISK_INC or HPX_PIXEL that holds the map. Mend HPX_REG."
+    )

@@ -23,7 +23,7 @@ from skysift.formats.maps import ROLES, MapReader, SkyMap, is_map
 from skysift.formats.matching import same_bins
 from skysift.formats.naming import expand, src_list
 from skysift.options import Option, Output, Overwrite, PathLike, checked, choice, path
-from skysift.schema import COMPONENT, check_components
+from skysift.schema import COMPONENT, PLURAL, check_components
 from skysift.sky.healpix import parse_frame
 from skysift.sky.image import ImageGeometry
 from skysift.store.arrays import Array
@@ -141,10 +141,9 @@ def _from_dataset(reader: MapReader, text: str, given: dict[str, Any]) -> dict[s
                         stacklevel=2,
                     )
         parts = sorted(name for name in maps if name.startswith(COMPONENT.upper()))
-        if parts and "MODEL" in maps and "BACKGROUND" not in maps:  # as `export` writes them
-            found["model"] = [
-                f"{name[len(COMPONENT) :].lower()}={src}" for name in parts for src in in_each(name)
-            ]
+        if parts and "BACKGROUND" not in maps:  # as `export` writes them
+            named = [f"{name[len(COMPONENT) :].lower()}={src}" for name in parts for src in in_each(name)]
+            found["model"] = [*found.get("model", []), *named]
     return found
 
 
@@ -155,14 +154,18 @@ def _variables(
     as_stored = read_counts(reader, given["counts"] or found["counts"], dim, force=dim == "time")
     counts = _with_edges(as_stored, edges) if edges else as_stored
     # Other files of the same pipeline state the same bands, also where --energy-edges corrects them.
-    like = as_stored if (own := as_stored.axis("energy")) and own.centres is not None else counts
+    like = (
+        as_stored
+        if (own := as_stored.axis("energy") or as_stored.band) and own.centres is not None
+        else counts
+    )
     if (bands := counts.axis("energy")) and bands.centres is None:
         warnings.warn(
             f"{counts.label} does not give its bands' energies. --energy-edges adds them.", stacklevel=2
         )
     variables = {
         "counts": counts,
-        **_model_parts(reader, given["model"] or found.get("model", []), like, dim),
+        **_model_parts(reader, given["model"] or found.get("model", []), like, dim, bool(given["model"])),
     }
 
     if given["exposure"]:
@@ -174,10 +177,12 @@ def _variables(
             warnings.warn(f"The dataset's exposure is left out. {error}", stacklevel=2)
 
     def maps(role: str, texts: list[str] | None) -> list[Array]:
-        """One file for each band or epoch if they are that many, and else each applies to all."""
-        per_plane = len(texts or ()) == counts.array.sizes.get(dim) and all(
-            len(expand(text)) == 1 for text in texts or ()
-        )
+        """Each applies to all planes, unless the counts were named in as many files, one by one."""
+        per_plane = len(texts or ()) == len(given["counts"] or ()) == counts.array.sizes.get(dim)
+        if per_plane and len(texts or ()) > 1:
+            warnings.warn(
+                f"Each --{role} applies to one of the {PLURAL[dim]}, in the order of --counts.", stacklevel=2
+            )
         groups = [texts or []] if per_plane else [[text] for text in texts or ()]
         return [read_like(reader, group, role, like, dim).array for group in groups]
 
@@ -197,6 +202,7 @@ def _with_edges(counts: SkyMap, edges: Axis) -> SkyMap:
             f"energy_edges describes {edges.size} band(s), but {counts.label} has {own.size if own else 1}. "
             "Give one edge more than there are bands."
         )
+    edges = dataclasses.replace(edges, units=edges.units or (own or counts.band or edges).units)
     if (stated := own or counts.band) and not same_bins(stated, edges):
         warnings.warn(f"--energy-edges overrules the bands of {counts.label}: {stated}.", stacklevel=2)
     if own is None:
@@ -204,14 +210,16 @@ def _with_edges(counts: SkyMap, edges: Axis) -> SkyMap:
     return dataclasses.replace(counts, axes=tuple(edges if axis is own else axis for axis in counts.axes))
 
 
-def _model_parts(reader: MapReader, texts: list[str], counts: SkyMap, dim: str) -> dict[str, SkyMap]:
+def _model_parts(
+    reader: MapReader, texts: list[str], counts: SkyMap, dim: str, by_user: bool
+) -> dict[str, SkyMap]:
     groups: dict[str, list[str]] = {}
     for text in texts:
         match = (
             None if os.path.exists(text) else re.fullmatch(r"([A-Za-z0-9][\w-]*)\s*=\s*(.+)", text, re.ASCII)
         )
         groups.setdefault(COMPONENT + match[1] if match else "model", []).append(match[2] if match else text)
-    if "model" in groups and len(groups) > 1:
+    if "model" in groups and len(groups) > 1 and by_user:
         raise OptionError("Some models have names and some do not. Name them all, as in --model iso=FILE.")
     parts = {name: read_like(reader, group, "model", counts, dim) for name, group in groups.items()}
     for part in parts.values():

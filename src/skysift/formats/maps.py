@@ -82,7 +82,19 @@ class MapReader:
             raise InputError(f"{hdu} holds no image or HEALPix map. {way}.")
         if hdu.shape is None:
             return self._table(hdu, hdus, src.column, role)
-        return self._image(hdu, hdus)
+        if src.column is not None:
+            raise InputError(
+                f"{src}: an image has no columns, and sections are not read. Ingest it whole, then take a "
+                "cutout."
+            )
+        found = self._image(hdu, hdus)
+        if isinstance(found.geometry, ImageGeometry):
+            for name in ("frame", "ordering"):
+                if getattr(self, name) not in (None, "none"):
+                    self._overruled[name] = (
+                        f"--{name} is for HEALPix maps, but {hdu} is an image. Drop the option."
+                    )
+        return found
 
     def check_options(self) -> None:
         """Refuse an option that contradicts a header, unless another file needed it."""
@@ -271,13 +283,7 @@ def _period(hdu: Hdu, hdus: list[Hdu]) -> Axis | None:
     """From TSTART to TSTOP: as MJD if the file gives its reference time, or else on the mission's clock."""
     for part in (hdu, hdus[0], *(other for other in hdus if other.name == "GTI")):
         ends = [part.get("TSTART"), part.get("TSTOP")]
-        reference = [
-            part.get("MJDREFI", "MJDREF", default=0),
-            part.get("MJDREFF", default=0) * bool(part.get("MJDREFI")),
-        ]
-        if all(isinstance(value, int | float) for value in (*ends, *reference)) and ends[1] > ends[0]:
-            times, units = np.array(ends, np.float64), str(part.get("TIMEUNIT", default="s"))
-            if reference[0] and units in ("s", "d"):
-                times, units = sum(reference) + times / (86400 if units == "s" else 1), "MJD"
-            return Axis("time", 1, times[:1], times[1:], None, units)
+        if all(isinstance(value, int | float) for value in ends) and ends[1] > ends[0]:
+            low, high = np.array(ends, np.float64)[:, None]
+            return Axis("time", 1, low, high, None, str(part.get("TIMEUNIT", default="s"))).dated(part)
     return None

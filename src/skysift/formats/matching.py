@@ -51,10 +51,12 @@ def on_axes(found: SkyMap, counts: Layout) -> SkyMap:
             raise _other_bins(found, axis, counts, theirs)
     whole = counts.axis("energy") or counts.band
     if found.band is not None and whole is not None and whole.low is not None and whole.high is not None:
-        span = Axis(
-            "energy", 1, whole.low.min(keepdims=True), whole.high.max(keepdims=True), None, whole.units
+        own, span = found.band.in_units(whole.units), whole.span()
+        # A selection of events only bounds the band of a map that was made from them.
+        pairs = [(own, span)] * (own.is_selection and not whole.is_selection) + [(span, own)] * (
+            whole.is_selection and not own.is_selection
         )
-        if not same_bins(found.band, span):
+        if not same_bins(own, span) and not any(_holds(outer, inner) for outer, inner in pairs):
             raise _other_bins(found, found.band, counts, whole)
     return dataclasses.replace(found, array=array, axes=tuple(a for a in found.axes if a.name in array.dims))
 
@@ -73,6 +75,12 @@ def same_bins(axis: Axis, other: Axis) -> bool:
     ours, theirs = (np.array([a.low, a.high] if binned else a.points) for a in (axis, other))
     scale = np.abs(theirs) if axis.name == "energy" else np.ptp(theirs) or np.abs(theirs)
     return bool((np.abs(ours - theirs) <= EDGE_TOLERANCE * scale).all())
+
+
+def _holds(outer: Axis, inner: Axis) -> bool:
+    low, high = np.asarray(outer.low) * (1 - EDGE_TOLERANCE), np.asarray(outer.high) * (1 + EDGE_TOLERANCE)
+    ends = np.array([inner.points] if inner.low is None else [inner.low, inner.high])
+    return bool(((low <= ends) & (ends <= high)).all())
 
 
 def _other_bins(found: SkyMap, axis: Axis, counts: Layout, theirs: Axis | None) -> InputError:

@@ -20,7 +20,7 @@ def check_replaceable(output: PathLike, overwrite: bool, inputs: Iterable[Folder
         if source.holds(target):
             raise OutputError(f"{target} would change the input {source}. Choose another output.")
     if not target.is_file():
-        if target.names():
+        if target.names() or os.path.isdir(target.path):
             raise OutputError(f"{target} is a folder. Name the file to write.")
     elif not _is_ours(target):
         raise OutputError(

@@ -15,7 +15,9 @@ _LONGITUDE = re.compile(r"RA(-|$)|.LON|..LN", re.IGNORECASE)
 _LATITUDE = re.compile(r"DEC(-|$)|.LAT|..LT", re.IGNORECASE)
 _OF_ONE_AXIS = re.compile(r"(CTYPE|CUNIT|CRVAL|CRPIX|CDELT|CROTA)(\d)()|(PV|PS)(\d)(_\d+)")
 _OF_TWO_AXES = re.compile(r"(PC|CD)0*(\d)(?:_|00)0*(\d)")
-_OF_THE_SKY = re.compile(r"LONPOLE|LATPOLE|RADESYS|RADECSYS|EQUINOX|EPOCH|(A|B|AP|BP)_(ORDER|\d+_\d+)")
+_OF_THE_SKY = re.compile(
+    r"LONPOLE|LATPOLE|PROJP\d|RADESYS|RADECSYS|EQUINOX|EPOCH|(A|B|AP|BP)_(ORDER|\d+_\d+)"
+)
 
 
 def image_axes(hdu: Hdu) -> tuple[int, int]:
@@ -49,6 +51,8 @@ def image_geometry(hdu: Hdu, axes: tuple[int, int], shape: tuple[int, int]) -> I
 def _value(hdu: Hdu, key: str) -> str | float:
     """wcslib silently passes over a number in quotes, or a name in lower case."""
     text = str(hdu.get(key))
+    if key.startswith("RADE") and "J2000" in text.upper():
+        return "FK5"
     if key.startswith(("CTYPE", "RADE")):
         return text.upper()
     if key.startswith(("CUNIT", "PS")):

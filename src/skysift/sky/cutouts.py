@@ -19,6 +19,8 @@ from skysift.sky.marker import SKY
 def cutout(cube: xr.Dataset, position: SkyCoord, size: Any) -> xr.Dataset:
     """A box of `size`, an angle or (height, width), cut at the edge. On HEALPix, a disc that wide."""
     geometry = sky_of(cube)
+    if not set(geometry.sizes) <= set(cube.dims):
+        raise InputError("The cube is a single row, column or cell. Take the cutout before selecting it.")
     height, width = _degrees(size)
     if not isinstance(position, SkyCoord) or not position.isscalar:
         raise OptionError("position must be one astropy SkyCoord.")
