@@ -129,9 +129,9 @@ def bands_table(hdu: Hdu, hdus: list[Hdu]) -> Hdu | None:
 def read_axes(hdu: Hdu, table: Hdu | None, sizes: dict[int, int]) -> tuple[list[Axis], Axis | None]:
     """An axis for each FITS axis in `sizes`, and the one band of a map that has no such axis."""
     from_header = [_from_header(hdu, number, size) for number, size in sizes.items()]
-    stated = None if any(axis.name == "energy" for axis in from_header) else _stated_band(hdu)
+    stated = _stated_band(hdu)
     if table is None:
-        return _distinct(from_header), stated
+        return _distinct(from_header), stated if all(axis.name != "energy" for axis in from_header) else None
     columns, planes = table_columns(table), math.prod(sizes.values())
     for name in ("NSIDE", "CDELT", "CRPIX", *(["NPIX"] if hdu.get("PIXTYPE") is None else [])):
         if name in columns and (columns[name][0] != columns[name][0][:1]).any():

@@ -15,7 +15,7 @@ _BAND = re.compile(rf"\s*{_ENERGY}(?:\s*(?:-|–|:|\.\.)\s*{_ENERGY})?\s*[,;]?")
 
 
 def energy_edges(value: Any) -> Axis:
-    """From text, a Quantity, edges, or pairs of edges. A unit after the last number serves those without one."""
+    """From text, a Quantity, edges, or pairs of edges. The last unit serves the numbers without one."""
     if isinstance(value, Axis):
         return value
     try:
