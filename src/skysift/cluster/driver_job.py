@@ -14,9 +14,10 @@ from skysift.errors import SkysiftError
 
 _NAME = "skysift-run"
 _COMMAND_SECONDS = 120.0
+_SLURM_LOG = "skysift-%j.log"
 # The job is submitted from the folder of its logs, since a directive cannot hold any path safely.
 _LOGS = {
-    "slurm": ["#SBATCH -o skysift-%j.log"],
+    "slurm": [f"#SBATCH -o {_SLURM_LOG}"],
     "pbs": ["#PBS -j oe"],
     "sge": [],
     "lsf": ["#BSUB -o skysift-%J.log"],
@@ -59,6 +60,8 @@ class DriverJob:
                 f"Submitting to {self._profile.type} needs the command {command[0]}, which is not on the "
                 "PATH. Run this on a host that can submit jobs, or name another system with --batch."
             )
+        if self._profile.type == "slurm" and "%" in str(logs):  # Slurm expands it in the folder's name too
+            command.append(f"--output={str(logs).replace('%', '%%')}/{_SLURM_LOG}")
         logs.mkdir(parents=True, exist_ok=True)
         with tempfile.NamedTemporaryFile("w", -1, "utf-8", None, ".sh", "job-", logs, delete=False) as file:
             file.write(self.script())

@@ -1,5 +1,6 @@
 """Run a workflow's steps in order, for its cube or for one tile."""
 
+import contextlib
 import functools
 import os
 from dataclasses import dataclass, field
@@ -41,8 +42,11 @@ class Results:
 
 def run_steps(workflow: Workflow, tile: Tile | None, terms: Terms) -> Results:
     place, products, results = workflow.place(tile), workflow.products(tile), Results()
-    if workflow.cube is not None:  # if another workflow makes it, all steps read the same version
-        results.inputs[CUBE] = Input(current(Folder.at(place.path(workflow.cube))).path)
+    if workflow.cube is not None:
+        cube = Folder.at(place.path(workflow.cube))
+        with contextlib.suppress(OSError):  # which the first step that reads it will report
+            cube = current(cube)  # if another workflow makes it, all steps read the same version
+        results.inputs[CUBE] = Input(cube.path)
     for step in workflow.steps:
         lacking = [name for name in step.inputs if name not in results.inputs]
         if failed := [name for name in lacking if "changed" not in results.outcomes[name]]:
