@@ -20,6 +20,7 @@ from skysift.store.arrays import Cache
 VERSION = 1
 MOST_VOXELS = 10**13
 LONGEST_SIDE = 10**7
+BUBBLE_COUNTS = 0.06  # in a pixel on the equator, in an average band
 _KNOWN, _UNKNOWN = 300, 12  # point sources in the model, and missing from it
 _PSF_PIXELS = 1.2  # Gaussian σ
 _PSF_REACH = 8
@@ -120,7 +121,7 @@ class _Sky(Pass):
         area = np.cos(np.radians(lat))
         model = _diffuse(lon, lat) * area
         self._add_sources(model, self.sources[:-_UNKNOWN], y, x)
-        truth = model + 0.06 * area * bubbles(lon, lat) if abs(lon).min() < 45 else model.copy()
+        truth = model + BUBBLE_COUNTS * area * bubbles(lon, lat) if abs(lon).min() < 45 else model.copy()
         self._add_sources(truth, self.sources[-_UNKNOWN:], y, x)
 
         # The first band is about 6 times as bright as the last, and they average 1.

@@ -20,6 +20,7 @@ from skysift.analysis.distribution.tallies import Covariance, Moments, Tally, st
 from skysift.blocks import lazy
 from skysift.blocks.source import CubeLike, Source
 from skysift.errors import InputError, OptionError
+from skysift.options import items
 
 Dim = str | Sequence[str]
 
@@ -197,6 +198,34 @@ class Distribution:
     def correlation(self, first: Dim, second: Dim, given: Dims = None) -> xr.DataArray:
         """The covariance over both standard deviations, or NaN where one of them is 0."""
         return self._of_pair("correlation", first, second, given)
+
+    def plot(
+        self,
+        *dims: Dim,
+        given: Dims = None,
+        moments: Sequence[str] = ("mean", "variance", "skewness", "kurtosis"),
+        **options: Any,
+    ) -> Any:
+        """Draw the density, or maps of its moments, and return the matplotlib Figure.
+
+        One dimension gives a curve, or one for each position along `given`; none gives the curve of each;
+        two give their joint density. Given two dimensions, or HEALPix cells, one dimension gives maps of
+        its `moments`. `options`, such as `ax`, are those of `Dataset.skysift.plot`.
+        """
+        variables = [name for dim in dims for name in self._space.named(dim)]
+        conditions = self._space.named(given)
+        if len(variables) == 1 and (len(conditions) > 1 or conditions == ["cell"]):
+            names = tuple(items(moments))
+            for name in names:
+                statistic(name)  # which refuses an unknown one
+            maps = self._maps(Moments(self._space.bins(variables[0]), names), conditions)
+            return maps[list(names)].skysift.plot(**options)
+        bar = f" | {', '.join(conditions)}" if conditions else ""
+        joint = [variables] if variables else [[dim] for dim in self.dims if dim not in conditions]
+        densities = xr.Dataset({f"p({', '.join(own)}{bar})": self.p(own, given=conditions) for own in joint})
+        if len(variables) == 1 and variables != ["cell"]:
+            options.setdefault("along", variables[0])
+        return densities.skysift.plot(**options)
 
     @classmethod
     def _of(cls, mass: Mass, space: Space) -> Self:

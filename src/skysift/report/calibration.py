@@ -1,0 +1,193 @@
+"""How many small p-values a cube has, and how many it would have if its model were true."""
+
+import json
+import math
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import xarray as xr
+
+from skysift.blocks.cube import Cube
+from skysift.blocks.grid import Block
+from skysift.blocks.passes import Maps, OverCube, Summary
+from skysift.blocks.scheduling import execute
+from skysift.blocks.source import open_cube
+from skysift.blocks.tasks import Sink
+from skysift.errors import InputError, NotFoundError, SkysiftError
+from skysift.kernels.false_rate import rejection_chance
+from skysift.kernels.pixels import BadPixel, Floats, Pixels
+from skysift.kernels.poisson import log_tail
+from skysift.report.pictures import MOST_PANELS, cube_of, has_model, is_cube, span_title
+from skysift.store.arrays import Cache, Region
+from skysift.store.checksum import digest
+
+CUTS = 10 ** -np.arange(1, 8.01, 0.25)  # on p, the smaller tail
+MOST_TESTED = 16_000_000
+MOST_READ = 400_000_000
+_BULK, _TAIL = 0, 16  # the cuts at 0.1 and 1e-5
+_DROPPED_BITS = 14  # of a float32, so that means within 0.2% share a bin
+
+
+@dataclass(frozen=True)
+class Calibration:
+    titles: list[str]
+    observed: Floats  # (band, cut): the pixels with p below the cut
+    expected: Floats
+    tested: int
+    sampled: bool
+
+    def verdict(self) -> str:
+        if not self.tested:
+            return "Every pixel is masked, so there is nothing to compare."
+        seen, due = self.observed[:, _BULK], self.expected[:, _BULK]
+        seen, due = np.append(seen, seen.sum()), np.append(due, due.sum())
+        off = abs(seen - due) > np.maximum(5 * np.sqrt(due) + 3, 0.1 * due)
+        if off.any():
+            i = -1 if off[-1] else int(off.argmax())
+            where = "" if off[-1] else f" in {self.titles[i]}"
+            return (
+                f"The model is wrong over a wide area{where}: {seen[i]:,.0f} pixels have p below "
+                f"{CUTS[_BULK]:g}, where a true model gives {due[i]:,.0f}."
+            )
+        rare, chance = self.observed[:, _TAIL].sum(), self.expected[:, _TAIL].sum()
+        figures = f"{rare:,.0f} have p below {CUTS[_TAIL]:g}, where a true model gives {chance:,.3g}."
+        if rare > chance + 5 * math.sqrt(chance) + 2:
+            return (
+                "The model fits most pixels and fails at a few, as it does at sources that it lacks: "
+                f"{figures}"
+            )
+        return f"The pixels are as the model predicts: {figures}"
+
+
+@dataclass(frozen=True, eq=False)
+class _Tally(OverCube):
+    """Counts small p-values, and bins the model, in the same seeded sample of pixels for every band."""
+
+    chosen: frozenset[tuple[int, ...]] | None  # the blocks to read, by `_column`; None for all
+    share: float  # of their pixels
+    group: int  # bands to a curve
+    seed: int
+
+    def _column(self, block: Block) -> tuple[int, ...]:
+        return tuple(i for dim, i in zip(self.grid.dims, block.index, strict=True) if dim != "energy")
+
+    def regions(self, block: Block) -> Iterable[Region]:
+        return [block.region] if self.chosen is None or self._column(block) in self.chosen else []
+
+    def run(self, block: Block, cache: Cache, out: Maps) -> Summary:
+        if not self.regions(block):
+            return {}
+        bands = block.region.get("energy", slice(0, 1))
+        size = math.prod(block.shape) // (bands.stop - bands.start)
+        picked: Any = slice(None)
+        if self.share < 1:  # one pixel from each stretch, which spreads them evenly
+            edges = np.linspace(0, size, math.ceil(size * self.share) + 1).astype(np.int64)
+            picked = np.random.default_rng([self.seed, *self._column(block)]).integers(edges[:-1], edges[1:])
+        total: Summary = {}
+        with self.cube.refusing(block.region):
+            pixels = self.cube.pixels(block.region, cache)
+            for band in range(bands.start, bands.stop):
+                own = tuple(band - bands.start if dim == "energy" else slice(None) for dim in self.grid.dims)
+                sample = Pixels(*(v if v is None else v[own].reshape(-1)[picked] for v in pixels))  # type: ignore[arg-type]
+                try:
+                    log_p = log_tail(sample)
+                except BadPixel:
+                    log_tail(pixels)  # which raises with the pixel's place in the block
+                    raise
+                self.merge(total, {str(band // self.group): _tallied(log_p, sample.model)})
+        return total
+
+    def merge(self, total: Summary, part: Summary) -> Summary:
+        for band, (observed, bins) in part.items():
+            if band in total:
+                before, known = total[band]
+                observed, bins = observed + before, _pooled(np.hstack([known, bins]))
+            total[band] = observed, bins
+        return total
+
+
+def _tallied(log_p: Floats, model: Any) -> tuple[Floats, Floats]:
+    """The number below each cut, and for the model's bins their keys, pixels and sums."""
+    observed = np.searchsorted(np.sort(log_p[log_p < math.log(CUTS[0])]), np.log(CUTS)).astype(float)
+    means = np.abs(model[log_p == log_p].clip(0), dtype=np.float64)
+    keys = means.astype(np.float32).view(np.int32) >> _DROPPED_BITS
+    return observed, _pooled((keys, None, means))
+
+
+def _pooled(bins: Any) -> Floats:
+    keys = np.asarray(bins[0], np.int64)
+    least = keys.min() if keys.size else 0
+    pixels, sums = (np.bincount(keys - least, weights) for weights in bins[1:])
+    filled = np.flatnonzero(pixels)
+    return np.array([filled + least, pixels[filled], sums[filled]], float)
+
+
+def calibrate(
+    dataset: xr.Dataset, bands: Any = None, sum_bands: bool = False, sum_time: bool = False, seed: int = 0
+) -> Calibration:
+    """Counts are whole numbers, so a true model gives far fewer small p than a uniform law would.
+
+    The expected number is the sum of each pixel's exact chance, taken at the mean model of its bin.
+    """
+    if not has_model(dataset):
+        raise InputError("The cube has no model, so it has no p-values. Add one with `skysift background`.")
+    cube, coords = cube_of(dataset, bands, sum_bands, sum_time)
+    count = cube.sizes.get("energy", 1)
+    step = _sampling(cube, -(-count // MOST_PANELS), seed)
+    total = execute(step, Sink(), "calibration")
+    observed, bins = zip(*(total[str(i)] for i in range(len(total))), strict=True)
+    keys, pixels, sums = _pooled(np.hstack(bins))
+    chances = np.array([rejection_chance(sums / pixels, math.log(cut)) for cut in CUTS])
+    expected = [chances[:, np.searchsorted(keys, own[0])] @ own[1] for own in bins]
+    spans = [range(count)[i : i + step.group] for i in range(0, count, step.group)]
+    titles = [span_title(coords, "energy", span if "energy" in cube.sizes else None) for span in spans]
+    sampled = step.share < 1 or step.chosen is not None
+    return Calibration(titles, np.array(observed), np.array(expected), int(pixels.sum()), sampled)
+
+
+def _sampling(cube: Cube, group: int, seed: int) -> _Tally:
+    grid, voxels, chosen = cube.grid(), float(math.prod(cube.sizes.values())), None
+    columns = [n for dim, n in zip(grid.dims, grid.counts, strict=True) if dim != "energy"]
+    if (read := math.prod(cube.all_sizes.values())) > MOST_READ and columns:
+        count = math.ceil(math.prod(columns) * MOST_READ / read)
+        drawn = np.random.default_rng(seed).choice(math.prod(columns), count, replace=False)
+        chosen = frozenset(map(tuple, np.transpose(np.unravel_index(drawn, columns)).tolist()))
+        voxels *= count / math.prod(columns)
+    return _Tally(grid, cube, chosen, min(MOST_TESTED / voxels, 1.0), group, seed)
+
+
+@dataclass(frozen=True)
+class Origin:
+    """The cube that a result was made from, and the bands and sums that were taken of it."""
+
+    cube: xr.Dataset
+    options: dict[str, Any]
+    changed: bool
+
+
+def origin_of(result: xr.Dataset) -> Origin:
+    paths = json.loads(result.attrs.get("skysift_input", "{}")).get("paths")
+    if not paths:
+        raise InputError(
+            "The result does not name a stored cube that it was made from. Give the cube itself."
+        )
+    try:
+        cube = open_cube(paths[0])
+    except (SkysiftError, OSError) as error:
+        why = "is gone" if isinstance(error, NotFoundError) else "can no longer be read"
+        raise InputError(f"The cube {paths[0]} {why}. If it has moved, give it by its new path.") from None
+    if not is_cube(cube):
+        raise InputError(f"{paths[0]} is no longer a cube. If the cube has moved, give it by its new path.")
+    made = json.loads(result.attrs.get("skysift_options", "{}"))
+    options = {"bands": made.get("bands"), **{key: bool(made.get(key)) for key in ("sum_bands", "sum_time")}}
+    arrays = cube_of(cube, **options)[0].arrays.values()
+    identity = digest(
+        [leaf.identity() for leaf in dict.fromkeys(leaf for a in arrays for leaf in a.leaves())]
+    )
+    # Other results may record further inputs, such as a PSF, along with the cube.
+    comparable = result.attrs.get("skysift_command") in ("scan", "multiscale")
+    return Origin(
+        cube, options, comparable and identity != json.loads(result.attrs["skysift_input"]).get("identity")
+    )

@@ -1,0 +1,157 @@
+"""One image on matplotlib axes, with its sky coordinates, sources and colour bar."""
+
+import math
+from typing import Any
+
+import astropy.units as u
+import numpy as np
+import xarray as xr
+from astropy.visualization.wcsaxes import WCSAxes
+from astropy.visualization.wcsaxes.frame import EllipticalFrame
+from matplotlib.image import AxesImage
+from matplotlib.patches import Ellipse
+from matplotlib.patheffects import withStroke
+from scipy.ndimage import maximum_filter, minimum_filter
+
+from skysift.kernels.pixels import Floats
+from skysift.report.canvas import Canvas
+from skysift.report.pictures import with_units
+from skysift.report.reducing import Values, farther
+from skysift.report.scales import Scale
+from skysift.report.sources import axis_of
+
+_NAMES = {
+    "l": ("Galactic longitude", "Galactic latitude"),
+    "RA": ("Right ascension", "Declination"),
+    "λ": ("Ecliptic longitude", "Ecliptic latitude"),
+}
+
+
+class ExtremeImage(AxesImage):
+    """An image that keeps its extreme pixels when it has more of them than the screen or the file has."""
+
+    def make_image(self, renderer: Any, magnification: float = 1.0, unsampled: bool = False) -> Any:
+        whole: Any = self.get_array()
+        box = self.get_window_extent(renderer)
+        crowding = max(whole.shape[1] / abs(box.width), whole.shape[0] / abs(box.height)) / magnification
+        if unsampled or not 1 < crowding < math.inf:
+            return super().make_image(renderer, magnification, unsampled)
+        size, values = math.ceil(crowding), whole.filled(0)
+        # set_data would mark the figure as stale in the middle of drawing it.
+        self._A = np.ma.array(
+            farther(maximum_filter(values, size), minimum_filter(values, size)), mask=whole.mask
+        )
+        try:
+            return super().make_image(renderer, magnification, unsampled)
+        finally:
+            self._A = whole
+
+
+def literal(text: str) -> str:
+    """Text that matplotlib will not read as mathematics."""
+    return text.replace("$", r"\$")
+
+
+def axes_options(canvas: Canvas) -> dict[str, Any]:
+    if canvas.wcs is None:
+        return {}
+    return {"projection": canvas.wcs} | ({"frame_class": EllipticalFrame} if canvas.all_sky else {})
+
+
+def extent_of(canvas: Canvas, coords: xr.Dataset, factor: int = 1) -> tuple[float, ...]:
+    """The left, right, bottom and top of a canvas, in the units of its axes."""
+    ends: list[float] = []
+    for dim, size in zip(canvas.axis_names, canvas.shape[::-1], strict=True):
+        start, step = axis_of(coords, dim) if canvas.wcs is None else (0.0, 1.0)
+        pixels = size * (canvas.tiles.factor if canvas.wcs is None else factor)
+        ends += [start - step / 2, start + step * (pixels - 0.5)]
+    return tuple(ends)
+
+
+def draw_image(
+    ax: Any, canvas: Canvas, values: Values, scale: Scale, cmap: Any, extent: Any, averaged: bool
+) -> AxesImage:
+    kind = AxesImage if averaged else ExtremeImage
+    interpolation = "antialiased" if averaged else "nearest"
+    image = kind(ax, cmap=scale.colours(cmap), norm=scale.norm(), origin="lower", interpolation=interpolation)
+    # matplotlib would draw an infinite value as masked.
+    beyond = max(abs(scale.low), abs(scale.high), float(abs(values[np.isfinite(values)]).max(initial=0)))
+    image.set_data(np.clip(values, -beyond, beyond))
+    ax.add_image(image)
+    image.set_extent(extent)
+    ax.set(xlim=extent[:2], ylim=extent[2:])
+    square = canvas.wcs is not None or set(canvas.tiles.sizes) == {"y", "x"}
+    ax.set_aspect("equal" if square else "auto")
+    if canvas.all_sky:
+        height, width = canvas.shape
+        # Just inside the rim, where a pixel whose centre is off the sky would look masked.
+        centre = ((width - 1) / 2, (height - 1) / 2)
+        image.set_clip_path(Ellipse(centre, width - 2, height - 2, transform=ax.transData))
+    return image
+
+
+def draw_sources(ax: Any, canvas: Canvas, x: Floats, y: Floats, extent: Any, scale: Scale) -> None:
+    (height, width), (left, right, bottom, top) = canvas.shape, extent
+    x, y = left + (x + 0.5) / width * (right - left), bottom + (y + 0.5) / height * (top - bottom)
+    colour = "black" if scale.diverging else "#5ee6ff"
+    ax.scatter(x, y, s=70, facecolors="none", edgecolors=colour, linewidths=0.7, label="sources")
+
+
+def label_axes(ax: Any, canvas: Canvas, coords: xr.Dataset, left: bool, bottom: bool, dark: bool) -> None:
+    """Axes that were made without a projection get see-through sky axes on top."""
+    if canvas.wcs is None:
+        for dim, label, wanted in zip(
+            canvas.axis_names, (ax.set_xlabel, ax.set_ylabel), (bottom, left), strict=True
+        ):
+            even = dim in coords.coords and axis_of(coords, dim)[0] == coords[dim].values[0]
+            even = even and (
+                axis_of(coords, dim) != (0, 1) or coords[dim].values[-1] == coords.sizes[dim] - 1
+            )
+            text = with_units(dim, coords[dim].attrs) if even else dim if dim in "xy" else f"{dim} (bin)"
+            label(literal(text) if wanted else "")
+        return
+    if not isinstance(ax, WCSAxes):
+        ax.set(xticks=[], yticks=[], frame_on=False)
+        limits = ax.get_xlim(), ax.get_ylim()
+        ax = ax.inset_axes((0, 0, 1, 1), sharex=ax, sharey=ax, **axes_options(canvas))
+        ax.set(xlim=limits[0], ylim=limits[1])
+        ax.patch.set_visible(False)
+    lon, lat = ax.coords[canvas.wcs.wcs.lng], ax.coords[canvas.wcs.wcs.lat]
+    ink, halo = ("white", "black") if dark else ("0.15", "white")
+    if canvas.all_sky:
+        ax.coords.grid(color="0.55", linewidth=0.4, alpha=0.6)
+        for angle, values in ((lon, [0, 60, 120, 240, 300]), (lat, [-60, -30, 0, 30, 60])):
+            angle.set_format_unit(u.deg, decimal=True)
+            angle.set_major_formatter("d")
+            angle.set_ticks(values * u.deg, size=0)
+            angle.set_auto_axislabel(False)
+        lon.set_ticklabel(size=7, color=ink, path_effects=[withStroke(linewidth=1.2, foreground=halo)])
+        lat.set_ticklabel(size=8)
+        frame = _NAMES.get(canvas.axis_names[0], ("",))[0].removesuffix(" longitude")
+        note = "Equatorial" if canvas.axis_names[0] == "RA" else frame
+        ax.text(1, 0, note, transform=ax.transAxes, ha="right", va="bottom", size=8, color="0.3")
+        return
+    for angle, name, wanted in zip(
+        (lon, lat), _NAMES.get(canvas.axis_names[0], canvas.axis_names), (bottom, left), strict=True
+    ):
+        angle.set_ticklabel(size=8, exclude_overlapping=True)
+        angle.set_ticks(direction="in", color=ink)
+        angle.set_auto_axislabel(False)
+        angle.set_axislabel(name if wanted else "", size=9)
+        if canvas.axis_names[0] != "RA":
+            angle.set_format_unit("deg", decimal=True)
+
+
+def add_colour_bar(image: AxesImage, axes: list[Any], scale: Scale, label: str) -> None:
+    extend = "max" if scale.low == 0 else "both"
+    figure = axes[0].figure
+    if len(axes) > 1:
+        bar = figure.colorbar(
+            image, ax=axes, location="bottom", extend=extend, shrink=0.5, aspect=40, pad=0.02
+        )
+    else:  # as an inset it keeps the height of a map whose aspect is fixed
+        bar = figure.colorbar(image, cax=axes[0].inset_axes((1.03, 0.03, 0.03, 0.94)), extend=extend)
+    bar.set_ticks(ticks := scale.ticks(), labels=[f"{tick:g}".replace("-", "−") for tick in ticks])
+    bar.minorticks_off()
+    bar.ax.tick_params(labelsize=8)
+    bar.set_label(literal(label), size=9)

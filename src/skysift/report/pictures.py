@@ -1,0 +1,300 @@
+"""What there is to see in a cube or a result: its quantities, as images for each band."""
+
+import dataclasses
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import xarray as xr
+
+from skysift import schema
+from skysift.blocks.arrays import Broadcast, Constant
+from skysift.blocks.cube import Cube, select
+from skysift.blocks.grid import fit_grid
+from skysift.blocks.source import Source
+from skysift.blocks.study import summed_by_dask
+from skysift.errors import InputError, OptionError
+from skysift.report.canvas import Canvas
+from skysift.report.reducing import ReduceCube, ReduceMap, Values, cube_quantity, most_extreme
+from skysift.report.scales import Kind
+from skysift.report.tiles import Indices, Tiles, tiles_of, upright
+from skysift.sky.geometry import Geometry, geometry_of
+from skysift.sky.lengths import Length
+from skysift.sky.scales import in_degrees, pixel_degrees
+
+MOST_PANELS = 64  # more bands than that share panels
+OF_A_CUBE: dict[str, tuple[Kind, str]] = {
+    "counts": ("counts", "counts per pixel"),
+    "model": ("counts", "model counts per pixel"),
+    "difference": ("signed", "counts − model"),
+    "deviation": ("sigma", "residual (σ)"),
+}
+_OF_A_RESULT: dict[str, tuple[Kind, str]] = {
+    "signed_logp": ("logp", "−log₁₀ p, negative for a deficit"),
+    "ts": ("root_ts", "√TS"),
+    "residual": ("signed", "significant counts − model, per pixel"),
+}
+_SIGNED = ("residual", "skewness", "excess_", "covariance", "correlation")
+_AMOUNTS = ("total", "amplitude", "flux", "exposure", schema.COMPONENT)
+
+
+@dataclass(frozen=True)
+class Picture:
+    name: str
+    kind: Kind
+    label: str
+    images: Values  # (panel, y, x) on a canvas; NaN where masked
+    titles: list[str]
+    points: Values
+    averaged: bool  # else a pixel of an image holds the most extreme value under it
+
+
+def is_cube(dataset: xr.Dataset) -> bool:
+    return "counts" in dataset.data_vars
+
+
+def has_model(dataset: xr.Dataset) -> bool:
+    return any(name == "model" or str(name).startswith(schema.COMPONENT) for name in dataset.data_vars)
+
+
+def usual_names(dataset: xr.Dataset) -> list[str]:
+    if is_cube(dataset):
+        return ["counts", "model", "difference"] if has_model(dataset) else ["counts"]
+    main = [name for name in _OF_A_RESULT if name in dataset.data_vars][:1]
+    return main or [str(name) for name, values in dataset.data_vars.items() if values.dtype.kind in "biuf"]
+
+
+def source_of(dataset: xr.Dataset) -> Source:
+    source = Source.of(dataset)
+    return dataclasses.replace(source, label=dataset.encoding.get("source", source.label))
+
+
+def cube_of(dataset: xr.Dataset, bands: Any, sum_bands: bool, sum_time: bool) -> tuple[Cube, xr.Dataset]:
+    """Checked pixels. A model that lacks the bands or the epochs is taken for their total."""
+    models = [values for name, values in dataset.data_vars.items() if name == "model"]
+    models = models or [v for name, v in dataset.data_vars.items() if str(name).startswith(schema.COMPONENT)]
+    lacks = {dim: any(dim not in model.dims for model in models) for dim in schema.LEADING}
+    sums = sum_bands or lacks["energy"], sum_time or lacks["time"]
+    _, cube, coords = select(source_of(dataset), bands, *sums, template=not models)
+    return summed_by_dask(cube), coords
+
+
+@dataclass(frozen=True)
+class Subject:
+    """A Dataset, ready to be reduced."""
+
+    names: list[str]
+    source: Source
+    cube: Cube | None
+    coords: xr.Dataset
+    sizes: dict[str, int]
+    geometry: Geometry | None
+
+    @staticmethod
+    def of(
+        dataset: xr.Dataset,
+        names: Sequence[str] | None = None,
+        bands: Any = None,
+        sum_bands: bool = False,
+        sum_time: bool = False,
+    ) -> "Subject":
+        dataset, names = upright(dataset), list(names or usual_names(dataset))
+        derived = [
+            name for name in OF_A_CUBE if is_cube(dataset) and (has_model(dataset) or name == "counts")
+        ]
+        source, cube = source_of(dataset), None
+        known = list(dict.fromkeys([*derived, *source.arrays]))
+        if not names or not set(names) <= set(known):
+            missing = next((repr(name) for name in names if name not in known), "variable")
+            raise InputError(f"{source.label} has no {missing} to plot. It has {', '.join(known) or 'none'}.")
+        if set(names) <= set(derived):
+            cube, coords = cube_of(dataset, bands, sum_bands, sum_time)
+            sizes = cube.sizes
+        else:
+            if set(names) - set(source.arrays):
+                raise OptionError(f"Plot {', '.join(derived)} apart from the cube's other variables.")
+            if sum_bands or sum_time:
+                raise OptionError("Only counts and model can be summed. Sum in the analysis, or use `bands`.")
+            if bands is not None:
+                source = source_of(dataset.isel(energy=_chosen(source, bands)))
+            coords, first = source.coords, source.arrays[names[0]].sizes
+            if any(source.arrays[name].sizes != first for name in names):
+                raise OptionError(f"{', '.join(names)} have different dimensions. Plot them one at a time.")
+            sizes = {dim: first[dim] for dim in schema.in_order(first)}
+        if 0 in sizes.values():
+            raise InputError(f"{source.label} {schema.show_sizes(sizes)} has no pixels. Select some.")
+        geometry = geometry_of(coords)
+        whole = geometry is not None and set(geometry.sizes) <= set(sizes)
+        return Subject(names, source, cube, coords, sizes, geometry if whole else None)
+
+    @property
+    def plane(self) -> dict[str, int]:
+        """The sizes of a map; empty if there are too few dimensions for one."""
+        if self.geometry is not None:
+            return self.geometry.sizes
+        dims = [dim for dim in self.sizes if dim not in schema.LEADING]
+        dims = dims if len(dims) > 1 else list(self.sizes)
+        return {dim: self.sizes[dim] for dim in dims[-2:]} if len(dims) > 1 else {}
+
+    @property
+    def along(self) -> str | None:
+        """The dimension that gets a panel for each position: the bands, or else the epochs."""
+        others = [dim for dim in self.sizes if dim not in self.plane]
+        return max(others, key=lambda dim: (self.sizes[dim] > 1, dim == "energy"), default=None)
+
+    @property
+    def groups(self) -> dict[str, int]:
+        return {
+            dim: -(-size // MOST_PANELS) if dim == self.along else size
+            for dim, size in self.sizes.items()
+            if dim not in self.plane
+        }
+
+    @property
+    def titles(self) -> list[str]:
+        if (dim := self.along) is None:
+            return [span_title(self.coords, "energy", None)]
+        folded = "".join(
+            f", {size} {schema.PLURAL.get(other, f'values of {other}')}"
+            for other, size in self.groups.items()
+            if other != dim and size > 1
+        )
+        step, size = self.groups[dim], self.sizes[dim]
+        return [
+            span_title(self.coords, dim, range(size)[i : i + step]) + folded for i in range(0, size, step)
+        ]
+
+    def tiles(self, side: int) -> Tiles:
+        return tiles_of(self.geometry, self.plane, side)
+
+    def pictures(
+        self,
+        canvas: Canvas,
+        smooth: Length | None = None,
+        average: bool | None = None,
+        points: Indices | None = None,
+        overview: bool = False,
+    ) -> Iterator[Picture]:
+        """Read each map once. `overview` puts a panel of all bands together before the others."""
+        points = np.zeros(0, np.int64) if points is None else points
+        overview = overview and len(self.titles) > 1
+        titles = [f"all {schema.PLURAL.get(str(self.along), self.along)}"] * overview + self.titles
+        sigma = self._sigma(smooth, canvas)
+        if self.cube is not None:
+            sums = bool(sigma or average)
+            step = ReduceCube(
+                self.cube.grid(), canvas.tiles, self.groups, sums, points, self.cube, tuple(self.names)
+            )
+            tiles, stamps = step.reduced()
+            images = _on_canvas(tiles, canvas, sums, sigma, overview)
+            if sums and overview:  # counts add over the bands, while pixels do not
+                images[2][0] = images[2][1:].max(axis=0)
+            for i, name in enumerate(self.names):
+                values = _mean(name, *images) if sums else images[i]
+                cut = np.where(stamps[2] > 0, cube_quantity(name, *stamps[:2]), np.nan) if sums else stamps[i]
+                yield Picture(name, *OF_A_CUBE[name], values, titles, cut, sums)
+            return
+        for name in self.names:
+            array, (kind, label) = self.source.arrays[name], self._described(name)
+            # The extreme of a mean energy, say, would show nothing but its noise.
+            usual = kind == "plain" or (kind == "signed" and not name.startswith("residual"))
+            sums = bool(sigma or (usual if average is None else average))
+            step_ = ReduceMap(fit_grid(self.sizes, [array]), canvas.tiles, self.groups, sums, points, array)
+            tiles, stamps = step_.reduced()
+            images = _on_canvas(tiles, canvas, sums, sigma, overview)
+            values, cut = (_ratio(*layers) if sums else layers[0] for layers in (images, stamps))
+            if kind == "root_ts":
+                values, cut = np.sqrt(values.clip(0)), np.sqrt(cut.clip(0))
+            yield Picture(name, kind, label, values, titles, cut, sums)
+
+    def _described(self, name: str) -> tuple[Kind, str]:
+        if name in _OF_A_RESULT:
+            return _OF_A_RESULT[name]
+        signed = any(word in name for word in _SIGNED)
+        kind: Kind = "counts" if name.startswith(_AMOUNTS) else "signed" if signed else "plain"
+        return kind, with_units(name.replace("_", " "), self.source.variable_attrs.get(name, {}))
+
+    def _sigma(self, smooth: Length | None, canvas: Canvas) -> float:
+        """In pixels of the canvas."""
+        if smooth is None:
+            return 0.0
+        if significance := {"deviation", "signed_logp", "ts"} & set(self.names):
+            raise OptionError(f"Smoothed, {significance.pop()} is no significance. Use scan with a radius.")
+        if self.geometry is None or not (degrees := canvas.pixel_degrees):
+            if not smooth.in_pixels:
+                raise OptionError(
+                    f"The map has no sky coordinates, so {smooth} means nothing. Give pixels: 2px."
+                )
+            return smooth.value / canvas.tiles.factor
+        return min(in_degrees(smooth, self.geometry) / degrees, max(canvas.shape))
+
+    def pixels_per_canvas_pixel(self, canvas: Canvas) -> float:
+        if self.geometry is None or not (degrees := canvas.pixel_degrees):
+            return canvas.tiles.factor
+        return degrees / (pixel_degrees(self.geometry) or degrees)
+
+
+def _chosen(source: Source, bands: Any) -> list[int]:
+    """Band numbers, checked as every analysis checks them."""
+    sizes = {dim: size for array in source.arrays.values() for dim, size in array.sizes.items()}
+    blank = dataclasses.replace(source, arrays={"counts": Broadcast(Constant(0.0), sizes)})
+    return list(select(blank, bands, template=True)[1].bands or ())
+
+
+def _on_canvas(tiles: Values, canvas: Canvas, sums: bool, sigma: float, overview: bool) -> Values:
+    """From (layer, panel, tile) to (layer, panel, y, x)."""
+    images = np.empty((len(tiles), overview + tiles.shape[1], *canvas.shape), np.float32)
+    panels = images[:, int(overview) :]
+    for index in np.ndindex(tiles.shape[:2]):
+        panels[index] = canvas.drawn(tiles[index], sums)
+    if sigma:
+        from scipy.ndimage import gaussian_filter
+
+        for layers in panels.swapaxes(0, 1):
+            layers[...] = gaussian_filter(layers, (0, sigma, sigma), mode="constant") * (layers[-1] > 0)
+    if overview:
+        for layer in images:
+            layer[0] = layer[1:].sum(axis=0) if sums else most_extreme(layer[1:])
+    return images
+
+
+def _ratio(total: Values, pixels: Values) -> Values:
+    with np.errstate(invalid="ignore", divide="ignore"):
+        return np.where(pixels > 0, total / pixels, np.nan)
+
+
+def _mean(name: str, counts: Values, model: Values, pixels: Values) -> Values:
+    values = cube_quantity(name, counts, model)
+    return np.where(pixels > 0, values, np.nan) if name == "deviation" else _ratio(values, pixels)
+
+
+def with_units(text: str, attrs: Mapping[Any, Any]) -> str:
+    return f"{text} ({attrs['units']})" if attrs.get("units") else text
+
+
+def span_title(coords: xr.Dataset, dim: str, positions: range | None) -> str:
+    """Such as '1–3.16 GeV', for some positions along a dimension, or for what is left of it after a sum."""
+    names = [f"{dim}_{end}" for end in ("min", "max")]
+    names = names if all(name in coords for name in names) else [dim, dim]
+    word = {"energy": "band", "time": "epoch"}.get(dim, dim)
+    if names[0] not in coords or coords[names[0]].ndim != (positions is not None):
+        return f"{word} {'–'.join(map(str, sorted({positions[0], positions[-1]})))}" if positions else ""
+    values = [
+        coords[name].values[positions[end] if positions else ()]
+        for name, end in zip(names, (0, -1), strict=True)
+    ]
+    units = str(coords[names[0]].attrs.get("units", ""))
+    if (
+        dim == "energy"
+        and units in (ladder := ["eV", "keV", "MeV", "GeV", "TeV"])
+        and 0 < values[0] < math.inf
+    ):
+        steps = min(max(int(math.log10(values[0]) + 1e-6) // 3, 0), 4 - ladder.index(units))
+        values, units = [value / 1000**steps for value in values], ladder[ladder.index(units) + steps]
+    digits = 4 if dim == "energy" else 8
+    texts = [
+        f"{float(f'{v:.{digits}g}'):.12g}" if np.asarray(v).dtype.kind == "f" else str(v)[:19] for v in values
+    ]
+    return f"{'' if units and dim == 'energy' else f'{dim} '}{'–'.join(dict.fromkeys(texts))} {units}".strip()

@@ -1,0 +1,68 @@
+"""What a report is given: cubes, results and source tables, each with what it says of itself."""
+
+import json
+import os
+from dataclasses import dataclass
+from typing import Any
+
+import xarray as xr
+from astropy.table import Table
+
+from skysift.blocks.source import open_cube
+from skysift.blocks.summaries import summary_of
+from skysift.errors import InputError
+from skysift.report.pictures import is_cube
+from skysift.report.sources import read_table, table_format
+from skysift.store.folder import Folder
+
+
+@dataclass(frozen=True, eq=False)
+class Product:
+    name: str
+    command: str  # that made it; "cube" or "result" if that is not known
+    data: Any  # a Dataset or a Table
+    summary: dict[str, Any]
+    location: Folder | None
+
+    @property
+    def is_table(self) -> bool:
+        return isinstance(self.data, Table)
+
+    @property
+    def is_cube(self) -> bool:
+        return not self.is_table and is_cube(self.data)
+
+    def recorded(self, key: str) -> dict[str, Any]:
+        """The "options" or the "input" of the run that made it."""
+        return {} if self.is_table else json.loads(self.data.attrs.get(f"skysift_{key}", "{}"))
+
+
+def open_products(stores: list[Any]) -> list[Product]:
+    """Each is named by as much of the end of its path as tells it from the others."""
+    places = [Folder.at(store) if isinstance(store, str) else None for store in stores]
+    parts = [str(place).rstrip("/").split("/") for place in places if place]
+    depth = next(
+        (n for n in range(1, 9) if len({tuple(p[-n:]) for p in parts}) == len({*map(tuple, parts)})), 9
+    )
+    return [
+        _product(store, place, place and "/".join(str(place).rstrip("/").split("/")[-depth:]))
+        for store, place in zip(stores, places, strict=True)
+    ]
+
+
+def _product(store: Any, place: Folder | None, name: str | None) -> Product:
+    data = store
+    if place is not None:
+        data = read_table(os.fspath(store)) if table_format(store) or place.is_file() else open_cube(store)
+    if isinstance(data, Table):
+        summary = data.meta.get("summary")
+        return Product(name or "sources", "detect", data, summary if isinstance(summary, dict) else {}, place)
+    command = str(data.attrs.get("skysift_command", "cube" if is_cube(data) else "result"))
+    return Product(name or command, command, data, _summary(data), place)
+
+
+def _summary(dataset: xr.Dataset) -> dict[str, Any]:
+    try:
+        return summary_of(dataset)
+    except InputError:  # a user's own cube, or a part of a result
+        return {}

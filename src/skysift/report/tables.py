@@ -1,0 +1,115 @@
+"""The report's tables, as text with a key to sort by."""
+
+import math
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from skysift.report.pictures import span_title
+from skysift.report.products import Product
+
+MOST_ROWS = 1000
+_DECIMALS = {"x": 2, "y": 2} | dict.fromkeys(("ra", "dec", "glon", "glat"), 4)
+_FIRST = ("match_name", "name", "significance", "ra", "dec", "glon", "glat")
+_TALLIES = ("tested", "masked", "rejected", "excess", "deficit", "unmodelled", "expected_false")
+
+
+@dataclass(frozen=True)
+class Cell:
+    text: str
+    number: float | None = None
+
+
+@dataclass(frozen=True)
+class Listing:
+    title: str
+    header: list[str]
+    rows: list[list[Cell]]
+    total: list[Cell] | None = None
+    note: str = ""
+
+
+def cell(value: Any, decimals: int | None = None) -> Cell:
+    value = value.item() if isinstance(value, np.generic) else value
+    if value is None or value is np.ma.masked or (isinstance(value, float) and math.isnan(value)):
+        return Cell("–")
+    if isinstance(value, bool):
+        return Cell("yes" if value else "no")
+    if isinstance(value, int):
+        return Cell(f"{value:,}", value)
+    if isinstance(value, float):
+        form = f".{decimals}f" if decimals else ",.1f" if 1e3 <= abs(value) < 1e15 else ".4g"
+        return Cell(format(value, form).replace("inf", "∞"), min(max(value, -1e308), 1e308))
+    return Cell(", ".join(cell(part).text for part in value) if isinstance(value, list) else str(value))
+
+
+def _listing(
+    title: str, columns: Sequence[str], rows: Iterable[tuple[Cell, Mapping[str, Any]]], total: Any = None
+) -> Listing:
+    def line(name: Cell, row: Mapping[str, Any]) -> list[Cell]:
+        return [name, *(cell(row.get(column)) for column in columns[1:])]
+
+    header = [column.removesuffix("_total").replace("_", " ") for column in columns]
+    lines = [line(*row) for row in rows]
+    note = f"The first {MOST_ROWS:,} of {len(lines):,} rows." * (len(lines) > MOST_ROWS)
+    return Listing(title, header, lines[:MOST_ROWS], total and line(Cell("all"), total), note)
+
+
+def band_tables(product: Product) -> list[Listing]:
+    """A scan by band and by epoch, or a multiscale test by level."""
+    summary = product.summary
+    if product.command == "multiscale" and summary:
+        rows = [(Cell(str(row["level"]), row["level"]), row) for row in summary["levels"]]
+        rows.append((Cell("smooth", len(rows) + 1), summary["smooth"]))
+        return [_listing(product.name, ("level", "scale_pixels", "scale_deg", "tested", "kept"), rows)]
+    if product.command != "scan" or not summary:
+        return []
+    columns = [*(name for name in _TALLIES if name in summary), "counts_total", "model_total"]
+    coords, tables = product.data.coords.to_dataset(), []
+    for dim, word in (("energy", "band"), ("time", "epoch")):
+        rows = [
+            (Cell(span_title(coords, dim, range(i, i + 1)), i), row)
+            for i, row in enumerate(summary[f"{word}s"])
+        ]
+        if rows or (dim == "time" and not tables):
+            tables.append(_listing(product.name, [word if rows else "band", *columns], rows, summary))
+    return tables
+
+
+def fit_table(product: Product) -> str:
+    from skysift.analysis.fitting.result import report
+
+    return "\n".join(report(product.summary))
+
+
+def source_table(product: Product) -> Listing:
+    table = product.data
+    names = sorted(
+        (name for name in table.colnames if table[name].ndim == 1),
+        key=lambda name: _FIRST.index(name) if name in _FIRST else len(_FIRST),
+    )
+    header = [name + (f" ({table[name].unit})" if table[name].unit else "") for name in names]
+    rows = [
+        [cell(i), *(cell(row[name], _DECIMALS.get(name)) for name in names)]
+        for i, row in enumerate(table[:MOST_ROWS], 1)
+    ]
+    note = f"The first {MOST_ROWS:,} of {len(table):,} rows." * (len(table) > MOST_ROWS)
+    return Listing(product.name, ["#", *header], rows, note=note)
+
+
+def provenance(product: Product) -> dict[str, str]:
+    """The options and inputs that made a product."""
+    facts: dict[str, Any] = {"path": str(product.location) if product.location else "in memory"}
+    if product.is_table:
+        facts |= product.summary
+    else:
+        version, made = product.data.attrs.get("skysift_version"), product.recorded("input")
+        facts["made by"] = version and f"skysift {version}, {product.command}"
+        facts["sizes"] = [f"{dim} {size}" for dim, size in product.data.sizes.items()]
+        facts |= {"input": made.get("paths"), "input identity": made.get("identity")}
+        facts |= product.recorded("options")
+    return {
+        key.replace("_", " "): cell(value).text for key, value in facts.items() if value not in (None, [])
+    }
