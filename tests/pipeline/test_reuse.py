@@ -221,6 +221,23 @@ def test_a_damaged_table_or_staged_map_is_made_again(survey):
     assert steps["model"]["computed"] == 1 + 4  # the chunk, and the search for sources in its reach
 
 
+def test_a_report_shows_the_earlier_steps_and_is_redone_only_with_them(survey):
+    regions = "{name: regions, run: detect, radius: 1px, output: sources.reg}"
+    survey.describe(SCAN, DETECT, regions, "{run: report}", "{name: brief, run: report, input: [pixels]}")
+    first = survey.run()
+    assert not any(survey.computed().values())
+
+    survey.describe(
+        SCAN, DETECT.replace("1px", "2px"), "{run: report}", "{name: brief, run: report, input: [pixels]}"
+    )
+    steps = survey.run()
+
+    assert steps["brief"]["path"] == first["brief"]["path"]
+    assert steps["report"]["path"] == str(survey.products / "report/v000002/report.html")
+    assert "sources.ecsv" in Path(steps["report"]["path"]).read_text()
+    assert "sources.ecsv" not in Path(steps["brief"]["path"]).read_text()
+
+
 def test_the_log_records_inputs_work_and_the_sources_that_came_and_went(survey):
     survey.set((0, 5, 5), 70), survey.set((0, 5, 25), 70)
     survey.describe(DETECT)

@@ -77,16 +77,18 @@ class StoreSink(Sink):
         self.work.write(record_key(self._records, block), seal_json(record))
 
 
-def block_stamps(step: Pass, block: Block, chunks: Chunks, lineage: Lineage | None) -> list[Any]:
+def block_stamps(step: Pass, block: Block, chunks: Chunks, lineage: Lineage | None) -> dict[str, str | None]:
     """The stamps of a block's input. Between versions, how those chunks are read may differ as well."""
-    stamps = [list(array.stamp(index)) for array, index in chunks]
+    stamps: dict[str, str | None] = {}
+    for name, stamp in (array.stamp(index) for array, index in chunks):
+        stamps[name] = f"{stamps[name]} {stamp}" if name in stamps else stamp  # a staged map may share a name
     if (context := step.context(block)) is not None:
-        stamps.append(["context", digest(context)])
+        stamps[".context"] = digest(context)
     if lineage is None:
         return stamps
     forms = [array.form(region) for region in step.regions(block) for array in step.arrays]
     planes = None if step.extensible else lineage.planes
-    return [*stamps, ["form", digest(lineage.settings, planes, block.shape, forms)]]
+    return stamps | {".form": digest(lineage.settings, planes, block.shape, forms, list(stamps))}
 
 
 def record_key(records: str, block: Block) -> str:

@@ -31,6 +31,7 @@ class Input:
 
     path: str
     content: str | None = None  # a hash of a table
+    product: str | None = None  # the folder of all its versions, by which a report should name a store
 
     def state(self) -> str:
         """Text that changes with its values, but not from one version to a next that has the same."""
@@ -46,13 +47,14 @@ def make(step: Step, place: Place, inputs: Mapping[str, Input], revision: Revisi
     declared = step.declared
     options = {key: place.option(declared[key], value) for key, value in step.options.items()}
     paths = [given.path for given in inputs.values()]
-    arguments = [paths] if step.command.reads == "products" else paths
+    named = [given.product or given.path for given in inputs.values()]
+    arguments = [named] if step.command.reads == "products" else paths
 
     def states() -> dict[str, str]:
         texts = (text for key, value in options.items() for text in paths_in(declared[key], value))
         files = [Folder.at(src.path) for text in texts for src in expand(text)]
-        named = {str(file): str(stamp_of(file)) for file in files}
-        return named | {name: given.state() for name, given in inputs.items()}
+        stamps = {str(file): str(stamp_of(file)) for file in files}
+        return stamps | {name: given.state() for name, given in inputs.items()}
 
     if step.run == "ingest":  # which would open and unpack every file, only to learn that none has changed
         from skysift.formats.ingest import VERSION

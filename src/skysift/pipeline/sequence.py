@@ -37,7 +37,9 @@ class Results:
         if version is not None:
             self.versions[name] = version
             product = version.folder / file if file else version.folder
-            self.inputs[name] = Input(product.path, version.facts.get("content"))
+            self.inputs[name] = Input(
+                product.path, version.facts.get("content"), None if file else folder.path
+            )
 
 
 def run_steps(workflow: Workflow, tile: Tile | None, terms: Terms) -> Results:

@@ -70,7 +70,8 @@ def read_workflow(file: PathLike, cluster: str | None = None) -> Workflow:
     earlier = {CUBE: "cube"} if cube or steps else {}
     for written in given.get("steps", ()):
         steps.append(step := read_step(written, earlier, bool(tiles)))
-        earlier[step.name] = str(step.command.makes)
+        is_regions = str(step.file).lower().endswith(".reg")  # which no later step can read
+        earlier[step.name] = ".reg" if is_regions else str(step.command.makes)
     if not steps:
         raise settings.error("steps", "there is nothing to make. Add `steps:`, such as `- {run: scan}`.")
     absolute = os.path.abspath(os.path.expanduser(file))
