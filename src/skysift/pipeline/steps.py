@@ -15,7 +15,7 @@ from skysift.pipeline.places import PLACEHOLDER, is_path
 
 CUBE = "cube"
 RUNNABLE = [name for name, command in COMMANDS.items() if command.makes]
-_NAME = re.compile(r"[^\W_][\w.+ -]{0,99}(?<![. ])")
+_NAME = re.compile(r"[^\W_][\w\u0300-\u036f.+ -]{0,99}(?<![. ])")
 _OWN_KEYS = ("name", "run", "input")
 _ENDINGS = {".fits": (".fits", ".fit", ".fts", ".gz", ".ftz"), ".html": (".html", ".htm")}
 

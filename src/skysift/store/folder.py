@@ -233,7 +233,7 @@ class LocalFolder(Folder):
             if entry.name.endswith(PARTIAL):
                 with contextlib.suppress(FileNotFoundError):
                     os.remove(entry.path)
-            elif sync:
+            elif sync and entry.stat().st_nlink == 1:  # a shared file was written by an earlier run
                 with open(entry.path, "rb", buffering=0) as file:
                     os.fsync(file.fileno())
 
