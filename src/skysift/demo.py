@@ -12,6 +12,7 @@ from matplotlib.figure import Figure
 from skysift.analysis.detect import detect
 from skysift.analysis.multiscale import multiscale
 from skysift.analysis.scan import scan
+from skysift.formats.single_file import writing_file
 from skysift.options import Option, PathLike, checked, path
 from skysift.report.page import make_report
 from skysift.report.plotting import plot
@@ -88,10 +89,11 @@ def _bubbles_seen(pixels: xr.Dataset, structure: xr.Dataset) -> dict[str, Any]:
 
 
 def _save_picture(pixels: xr.Dataset, structure: xr.Dataset, sources: Table, file: str) -> None:
-    figure = Figure(figsize=(12, 2.9), layout="constrained")
+    figure = Figure(figsize=(12, 2.8), layout="constrained")
     left, right = figure.subplots(1, 2)
     plot(pixels, bands=0, sources=sources, ax=left)
     plot(structure, limit=0.6, ax=right)
     left.set_title("scan and detect: the point sources that the model lacks", size=11)
     right.set_title("multiscale: also two bubbles, too faint for any one pixel", size=11)
-    figure.savefig(file, dpi=110)
+    with writing_file(file, overwrite=True) as partial:
+        figure.savefig(partial, dpi=110, metadata={"Comment": "creator: skysift"})

@@ -5,7 +5,7 @@ from typing import Any
 from skysift.report.pictures import has_model
 from skysift.report.products import Product
 
-_ORDER = ("scan", "detect", "multiscale", "ts_map", "fit")
+_ORDER = ("scan", "detect", "multiscale", "ts-map", "fit")
 
 
 def findings(products: list[Product]) -> list[str]:
@@ -47,7 +47,7 @@ def _finding(product: Product) -> str | None:
     if product.command == "multiscale":
         chance = f"a true model gives at most {_chance(summary['tested'] * summary['alpha'])} on average"
         return f"The multiscale test kept {_some(summary['kept'], 'coefficient')} as structure; {chance}."
-    if product.command == "ts_map":
+    if product.command == "ts-map":
         return (
             f"The TS map peaks at {summary['peak']['ts']:,.1f}, and is above 25 in "
             f"{_some(summary['above_25'], 'pixel')}."

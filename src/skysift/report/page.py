@@ -27,7 +27,7 @@ from skysift.report.viewer import data_uri, viewer_of
 from skysift.store.folder import Folder
 from skysift.version import __version__
 
-_TESTS = ("scan", "multiscale", "ts_map")
+_TESTS = ("scan", "multiscale", "ts-map")
 
 
 def _stores(value: Any) -> list[Any]:

@@ -11,7 +11,6 @@ from astropy.visualization.wcsaxes.frame import EllipticalFrame
 from matplotlib.image import AxesImage
 from matplotlib.patches import Ellipse
 from matplotlib.patheffects import withStroke
-from scipy.ndimage import maximum_filter, minimum_filter
 
 from skysift.kernels.pixels import Floats
 from skysift.report.canvas import Canvas
@@ -20,6 +19,7 @@ from skysift.report.reducing import Values, farther
 from skysift.report.scales import Scale
 from skysift.report.sources import axis_of
 
+_MERIDIANS = [0, 60, 120, 240, 300]
 _NAMES = {
     "l": ("Galactic longitude", "Galactic latitude"),
     "RA": ("Right ascension", "Declination"),
@@ -36,15 +36,20 @@ class ExtremeImage(AxesImage):
         crowding = max(whole.shape[1] / abs(box.width), whole.shape[0] / abs(box.height)) / magnification
         if unsampled or not 1 < crowding < math.inf:
             return super().make_image(renderer, magnification, unsampled)
-        size, values = math.ceil(crowding), whole.filled(0)
         # set_data would mark the figure as stale in the middle of drawing it.
-        self._A = np.ma.array(
-            farther(maximum_filter(values, size), minimum_filter(values, size)), mask=whole.mask
-        )
+        self._A = np.ma.masked_invalid(_blocky(whole.filled(np.nan), math.ceil(crowding)))
         try:
             return super().make_image(renderer, magnification, unsampled)
         finally:
             self._A = whole
+
+
+def _blocky(values: Values, size: int) -> Values:
+    """The same shape, in blocks at least `size` wide that each hold their most extreme value."""
+    rows, columns = (np.arange(0, max(n - size, 0) + 1, size) for n in values.shape)
+    high, low = (join.reduceat(join.reduceat(values, rows, 0), columns, 1) for join in (np.fmax, np.fmin))
+    blocks = farther(high, low).repeat(np.diff(rows, append=values.shape[0]), 0)
+    return blocks.repeat(np.diff(columns, append=values.shape[1]), 1)
 
 
 def literal(text: str) -> str:
@@ -84,9 +89,8 @@ def draw_image(
     ax.set_aspect("equal" if square else "auto")
     if canvas.all_sky:
         height, width = canvas.shape
-        # Just inside the rim, where a pixel whose centre is off the sky would look masked.
         centre = ((width - 1) / 2, (height - 1) / 2)
-        image.set_clip_path(Ellipse(centre, width - 2, height - 2, transform=ax.transData))
+        image.set_clip_path(Ellipse(centre, width, height, transform=ax.transData))
     return image
 
 
@@ -120,12 +124,16 @@ def label_axes(ax: Any, canvas: Canvas, coords: xr.Dataset, left: bool, bottom: 
     ink, halo = ("white", "black") if dark else ("0.15", "white")
     if canvas.all_sky:
         ax.coords.grid(color="0.55", linewidth=0.4, alpha=0.6)
-        for angle, values in ((lon, [0, 60, 120, 240, 300]), (lat, [-60, -30, 0, 30, 60])):
+        for angle, values in ((lon, _MERIDIANS), (lat, [-60, -30, 0, 30, 60])):
             angle.set_format_unit(u.deg, decimal=True)
             angle.set_major_formatter("d")
             angle.set_ticks(values * u.deg, size=0)
             angle.set_auto_axislabel(False)
-        lon.set_ticklabel(size=7, color=ink, path_effects=[withStroke(linewidth=1.2, foreground=halo)])
+        lon.set_ticklabel_visible(False)  # they would lie on the Galactic plane
+        style = {"color": ink, "path_effects": [withStroke(linewidth=1.2, foreground=halo)], "size": 7}
+        for value in _MERIDIANS:
+            x, y = canvas.position(np.array(float(value)), np.array(-30.0))
+            ax.text(float(x), float(y), f"{value}°", ha="center", va="bottom", **style)
         lat.set_ticklabel(size=8)
         frame = _NAMES.get(canvas.axis_names[0], ("",))[0].removesuffix(" longitude")
         note = "Equatorial" if canvas.axis_names[0] == "RA" else frame
@@ -150,7 +158,7 @@ def add_colour_bar(image: AxesImage, axes: list[Any], scale: Scale, label: str) 
             image, ax=axes, location="bottom", extend=extend, shrink=0.5, aspect=40, pad=0.02
         )
     else:  # as an inset it keeps the height of a map whose aspect is fixed
-        bar = figure.colorbar(image, cax=axes[0].inset_axes((1.03, 0.03, 0.03, 0.94)), extend=extend)
+        bar = figure.colorbar(image, cax=axes[0].inset_axes((1.06, 0.03, 0.03, 0.94)), extend=extend)
     bar.set_ticks(ticks := scale.ticks(), labels=[f"{tick:g}".replace("-", "−") for tick in ticks])
     bar.minorticks_off()
     bar.ax.tick_params(labelsize=8)

@@ -45,7 +45,7 @@ def open_products(stores: list[Any]) -> list[Product]:
         (n for n in range(1, 9) if len({tuple(p[-n:]) for p in parts}) == len({*map(tuple, parts)})), 9
     )
     return [
-        _product(store, place, place and "/".join(str(place).rstrip("/").split("/")[-depth:]))
+        _product(store, place, "/".join(str(place).rstrip("/").split("/")[-depth:]) if place else None)
         for store, place in zip(stores, places, strict=True)
     ]
 

@@ -5,7 +5,7 @@ from typing import Any, Literal
 
 import numpy as np
 from matplotlib import colormaps
-from matplotlib.colors import AsinhNorm, Colormap, Normalize
+from matplotlib.colors import AsinhNorm, Colormap, ListedColormap, Normalize
 from numpy.typing import NDArray
 
 Kind = Literal["logp", "sigma", "root_ts", "signed", "counts", "plain"]
@@ -13,6 +13,7 @@ Kind = Literal["logp", "sigma", "root_ts", "signed", "counts", "plain"]
 MASKED = "#8c8c8c"
 CAPS = {"logp": 15.0, "root_ts": 15.0, "sigma": 5.0}
 _COLOURS = {"root_ts": "magma", "counts": "magma", "plain": "viridis"}
+_FADE = (0, 0.17, 0.27, 0.42, 1), (0, 0.02, 0.15, 0.55, 1)  # shares of the scale, and their depth of colour
 _SAMPLE = 200_000
 
 
@@ -28,7 +29,13 @@ class Scale:
         return self.kind not in _COLOURS
 
     def colours(self, name: Any = None) -> Colormap:
-        return colormaps.get_cmap(name or _COLOURS.get(self.kind, "RdBu_r")).with_extremes(bad=MASKED)
+        colours = colormaps.get_cmap(name or _COLOURS.get(self.kind, "RdBu_r"))
+        if name is None and self.kind == "logp":
+            # The extreme of many sound pixels is near 2 or 3, which would tint the whole sky as an excess.
+            share = np.linspace(-1, 1, 255)
+            depth = np.sign(share) * np.interp(abs(share), *_FADE)
+            colours = ListedColormap(colours((depth + 1) / 2), colours.name)
+        return colours.with_extremes(bad=MASKED)
 
     def norm(self) -> Normalize:
         return AsinhNorm(self.knee, self.low, self.high) if self.knee else Normalize(self.low, self.high)

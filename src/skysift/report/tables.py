@@ -13,7 +13,7 @@ from skysift.report.products import Product
 MOST_ROWS = 1000
 _DECIMALS = {"x": 2, "y": 2} | dict.fromkeys(("ra", "dec", "glon", "glat"), 4)
 _FIRST = ("match_name", "name", "significance", "ra", "dec", "glon", "glat")
-_TALLIES = ("tested", "masked", "rejected", "excess", "deficit", "unmodelled", "expected_false")
+_TALLIES = ("rejected", "excess", "deficit", "unmodelled", "expected_false", "tested", "masked")
 
 
 @dataclass(frozen=True)
@@ -67,7 +67,8 @@ def band_tables(product: Product) -> list[Listing]:
     if product.command != "scan" or not summary:
         return []
     columns = [*(name for name in _TALLIES if name in summary), "counts_total", "model_total"]
-    coords, tables = product.data.coords.to_dataset(), []
+    coords = product.data.coords.to_dataset()
+    tables: list[Listing] = []
     for dim, word in (("energy", "band"), ("time", "epoch")):
         rows = [
             (Cell(span_title(coords, dim, range(i, i + 1)), i), row)

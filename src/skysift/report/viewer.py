@@ -147,7 +147,7 @@ def _cutout(picture: Picture, stamp: Values) -> str | None:
         scale.colours()(scale.share(stamp), bytes=True),
         format="png",
         origin="lower",
-        metadata={"Software": None},
+        metadata={"Software": ""},
     )
     return data_uri("image/png", file.getvalue())
 
@@ -158,7 +158,7 @@ def data_uri(kind: str, content: bytes) -> str:
 
 def _listed(values: Any, decimals: int) -> Any:
     """For JSON, which has no NaN."""
-    return np.where(np.isfinite(values), np.round(values, decimals), None).tolist()
+    return np.ma.masked_invalid(np.round(values, decimals)).tolist()
 
 
 def _described(canvas: Canvas, subject: Subject) -> dict[str, Any]:

@@ -220,12 +220,18 @@ class Distribution:
                 statistic(name)  # which refuses an unknown one
             maps = self._maps(Moments(self._space.bins(variables[0]), names), conditions)
             return maps[list(names)].skysift.plot(**options)
+        if conditions and not variables:
+            raise OptionError(
+                f"Name the dimension to draw for each {conditions[0]}, as in plot(dim, given=...)."
+            )
         bar = f" | {', '.join(conditions)}" if conditions else ""
-        joint = [variables] if variables else [[dim] for dim in self.dims if dim not in conditions]
-        densities = xr.Dataset({f"p({', '.join(own)}{bar})": self.p(own, given=conditions) for own in joint})
+        joint = [variables] if variables else [[dim] for dim in self.dims]
+        densities = {f"p({', '.join(own)}{bar})": self.p(own, given=conditions) for own in joint}
+        if not variables:  # what each keeps of the dimensions that it sums would clash
+            densities = {name: values.reset_coords(drop=True) for name, values in densities.items()}
         if len(variables) == 1 and variables != ["cell"]:
             options.setdefault("along", variables[0])
-        return densities.skysift.plot(**options)
+        return xr.Dataset(densities).skysift.plot(**options)
 
     @classmethod
     def _of(cls, mass: Mass, space: Space) -> Self:

@@ -73,10 +73,11 @@ function startViewer({ layers, canvases }) {
   // A screen pixel shows the most extreme image pixel under it, so a lone source shows at any size.
   function drawImage() {
     const image = pen.createImageData(map.width, map.height), out = new Uint32Array(image.data.buffer);
-    const [left, top] = toImage(0, 0), step = 1 / scale(), reach = Math.max(step, 1e-9);
+    const [left, top] = toImage(0, 0), step = 1 / scale();
     const span = (start, size) => {
-      const first = Math.floor(start);
-      return [Math.max(first, 0), Math.min(Math.max(Math.floor(start + reach), first + 1), size)];
+      const middle = Math.floor(start + step / 2);
+      const [first, end] = step < 1 ? [middle, middle + 1] : [Math.round(start), Math.round(start + step)];
+      return [Math.max(first, 0), Math.min(end, size)];
     };
     const columns = Array.from({ length: map.width }, (_, x) => span(left + x * step, sky.width));
     for (let y = 0; y < map.height; y++) {
@@ -146,8 +147,8 @@ function startViewer({ layers, canvases }) {
     map.width = Math.round(map.clientWidth * unit);
     map.height = Math.round(height * unit);
     for (const [axis, size] of [["x", "width"], ["y", "height"]]) {
-      const half = Math.min(map[size] / scale() / sky[size] / 2, 0.5);
-      view[axis] = Math.min(Math.max(view[axis], half), 1 - half);
+      const fits = sky[size] * scale() <= map[size] + 1;
+      view[axis] = fits ? 0.5 : Math.min(Math.max(view[axis], 0), 1);
     }
     drawImage();
     if (byId("grid").checked) drawGrid(unit);

@@ -1,0 +1,69 @@
+import numpy as np
+import pytest
+import xarray as xr
+from numpy.testing import assert_allclose, assert_array_equal
+from samples import make_cube, save, scipy_scan, unmasked
+from scipy.stats import poisson
+
+import skysift
+from skysift.report.calibration import CUTS, calibrate
+
+
+def drawn(model, truth):
+    dims = ("energy", "y", "x")
+    return xr.Dataset({"counts": (dims, np.random.default_rng(0).poisson(truth)), "model": (dims, model)})
+
+
+def test_both_numbers_match_scipy():
+    cube = make_cube((2, 40, 50), level=1.0, masked=True)
+    calibration = calibrate(cube)
+
+    for band, (counts, model) in enumerate(zip(*(values.values for values in unmasked(cube)), strict=True)):
+        counts, model = counts[counts == counts], model[counts == counts]
+        n = np.arange(150)[:, None]
+        seen, possible = (10 ** -abs(scipy_scan(k, model, 1)[0]) for k in (counts, n))
+        chances = poisson.pmf(n, model)
+        assert_array_equal(calibration.observed[band], [(seen < cut).sum() for cut in CUTS])
+        assert_allclose(
+            calibration.expected[band], [chances[possible < cut].sum() for cut in CUTS], rtol=0.01
+        )
+
+
+@pytest.mark.parametrize(
+    ("factor", "sources", "said"),
+    [
+        (1, 0, "as the model predicts"),
+        (1, 30, "fails at a few"),
+        (1.3, 0, "wide area"),
+        (0.01, 0, "wide area"),
+    ],
+)
+def test_the_verdict_tells_sources_from_a_wrong_model(factor, sources, said):
+    model = np.full((2, 200, 200), 0.3)
+    truth = model * factor
+    truth[0, 5, :sources] = 20
+    assert said in calibrate(drawn(model, truth)).verdict()
+
+
+def test_a_sample_is_seeded_and_covers_every_band(tmp_path, monkeypatch, small_blocks):
+    monkeypatch.setattr("skysift.report.calibration.MOST_READ", 120_000)
+    monkeypatch.setattr("skysift.report.calibration.MOST_TESTED", 60_000)
+    model = np.full((3, 400, 400), 2.0)
+    cube = skysift.open_cube(
+        save(drawn(model, model), tmp_path / "c.zarr", {"energy": 1, "y": 100, "x": 100})
+    )
+
+    first, again, other = (calibrate(cube, seed=seed) for seed in (0, 0, 1))
+
+    assert first.sampled and first.tested == 60_000
+    assert_array_equal(first.observed, again.observed)
+    assert (first.observed != other.observed).any()
+    assert_allclose(first.expected[:, 0], 20_000 * poisson.sf(4, 2), rtol=1e-9)
+    assert_allclose(first.observed[:, 0], first.expected[:, 0], rtol=0.12)
+
+
+def test_the_plot_of_a_stored_result_uses_its_cube_and_its_sums(tmp_path, pyplot):
+    cube = make_cube()
+    result = skysift.scan(save(cube, tmp_path / "c.zarr"), sum_bands=True, output=tmp_path / "r.zarr")
+    _, curve = result.skysift.plot("calibration").axes[0].lines
+    assert curve.get_ydata()[0] == (abs(scipy_scan(*unmasked(cube, "energy"), 1)[0]) > 1).sum()

@@ -1,0 +1,28 @@
+import re
+from pathlib import Path
+
+import nbclient
+import nbformat
+
+DOCS = Path(__file__).parents[2] / "docs"
+
+
+def test_the_tutorial_runs_and_finds_the_hidden_sources(tmp_path, monkeypatch):
+    monkeypatch.delenv("MPLBACKEND", raising=False)
+    notebook = nbformat.read(DOCS / "tutorial.ipynb", as_version=4)
+    assert not any(cell.get("outputs") for cell in notebook.cells)
+
+    nbclient.execute(notebook, cwd=tmp_path, timeout=600)
+
+    outputs = [output for cell in notebook.cells for output in cell.get("outputs", ())]
+    assert sum("image/png" in output.get("data", {}) for output in outputs) == 5
+    assert any("12 of the 12 hidden sources" in output.get("text", "") for output in outputs)
+    assert (tmp_path / "tutorial" / "report.html").is_file()
+
+
+def test_the_examples_of_the_manual_run(pyplot, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    names = {}
+    for example in re.findall(r"```python\n(.*?)```", (DOCS / "plots.md").read_text(), re.DOTALL):
+        exec(example, names)
+    assert (tmp_path / "scan.pdf").read_bytes().startswith(b"%PDF")
