@@ -31,6 +31,9 @@ if TYPE_CHECKING:
     from skysift.formats.events.binning import bin_events as bin_events
     from skysift.formats.export import to_fits as to_fits
     from skysift.formats.ingest import read_fits as read_fits
+    from skysift.pipeline.running import run_workflow as run_workflow
+    from skysift.pipeline.submitting import submit_workflow as submit_workflow
+    from skysift.report.page import make_report as make_report
     from skysift.simulation import simulate as simulate
     from skysift.store.verifying import verify as verify
 

@@ -42,6 +42,11 @@ VARIABLES = {
 }
 
 
+def is_variable(name: Any) -> bool:
+    """Whether a name has a role in a cube, even where xarray holds it as a coordinate."""
+    return name in ("counts", "model", "mask", "exposure") or str(name).startswith(COMPONENT)
+
+
 def in_order(dims: Iterable[str]) -> tuple[str, ...]:
     """Dimensions in a cube's order: time, energy, any others as given, then the sky."""
     rank = {dim: i - len(LEADING) for i, dim in enumerate(LEADING)} | {

@@ -220,3 +220,17 @@ def test_a_summary_survives_computing_and_pickling_but_not_selection():
         assert result.skysift.summary()["counts_total"] == expected["counts_total"]
     with pytest.raises(skysift.InputError, match="whole result"):
         lazy.isel(y=slice(5)).skysift.summary()
+
+
+def test_a_mask_or_exposure_counts_also_as_a_coordinate(tmp_path):
+    cube = make_cube(masked=True)
+    other = cube.set_coords(["mask", "exposure"]).assign(model_version=("release", [3, 4]))
+    for form in (other, save(other, tmp_path / "cube.zarr")):
+        check(skysift.scan(form, alpha=0.01), cube, 0.01)
+
+
+def test_a_stacked_cube_can_be_stored(tmp_path):
+    cube = make_cube().stack(pixel=("y", "x"))
+    skysift.scan(cube, output=tmp_path / "out.zarr")
+    stored = xr.open_zarr(tmp_path / "out.zarr").set_index(pixel=["y", "x"])
+    xr.testing.assert_equal(stored, skysift.scan(cube))

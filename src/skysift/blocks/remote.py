@@ -121,7 +121,7 @@ class _Watched:
         self._census: concurrent.Future[Any] | None = None
         self._asked, self._manned = -math.inf, time.monotonic()
         self._idle_notice = self._manned + _FIRST_NOTICE
-        self.threads = 0
+        self.threads = self._failures = 0
 
     def ask(self, method: Callable[..., Any], *args: Any, **options: Any) -> concurrent.Future[Any]:
         """Call a method of the client without waiting for it."""
@@ -188,9 +188,11 @@ class _Watched:
         now = time.monotonic()
         if self._census is not None and self._census.done():
             try:
-                self.threads = sum(self._census.result().values())
-            except OSError:
-                raise self._lost() from None
+                self.threads, self._failures = sum(self._census.result().values()), 0
+            except OSError:  # one broken connection is not a lost scheduler
+                if (failures := self._failures + 1) > 2:
+                    raise self._lost() from None
+                self._failures = failures
             self._census = None
             self._note_workers(now)
         if self._census is None and now - self._asked > (_POLL if self.threads else _POLL / 10):

@@ -69,7 +69,8 @@ def open_cube(path: PathLike) -> xr.Dataset:
 def check_structure(source: Source) -> None:
     counts = source.arrays["counts"].sizes
     for name, array in source.arrays.items():
-        if name in ("counts", "model", "mask", "exposure") or name.startswith(schema.COMPONENT):
+        # Beside a `model`, whoever reads a component checks it: model_name may be anything.
+        if schema.is_variable(name) and not (name.startswith(schema.COMPONENT) and "model" in source.arrays):
             schema.check_variable(source.label, name, array.sizes, array.dtype, counts)
     schema.check_not_joined(source.label, source.coords.drop_vars(schema.LEADING, errors="ignore"))
     for dim, size in source.coords.sizes.items():
@@ -97,6 +98,7 @@ def _from_store(folder: Folder) -> Source:
     folder = store.folder  # of a workflow's product, the newest version
     all_attrs = [store.attrs, *(array.layout.attrs for array in store.arrays.values())]
     named = {name for attrs in all_attrs for name in str(attrs.get("coordinates", "")).split()}
+    named = {name for name in named if not schema.is_variable(name)}
     named |= {*schema.EDGES, *(dim for array in store.arrays.values() for dim in array.dims)}
     coords = {
         name: read_coordinate(array) if len(array.dims) < 2 else _lazy(array, plain_attrs(array.layout.attrs))
@@ -114,6 +116,9 @@ def _from_store(folder: Folder) -> Source:
 
 def _from_dataset(cube: xr.Dataset) -> Source:
     cube = cube.set_coords([name for name in schema.EDGES if name in cube.data_vars])
+    cube = cube.reset_coords(
+        [name for name in cube.coords if schema.is_variable(name) and name not in cube.indexes]
+    )
     variables = {str(name): cube.variables[name] for name in cube.data_vars}
     arrays = {
         name: _array(variable) for name, variable in variables.items() if variable.dtype.kind not in "mMSUT"

@@ -48,6 +48,12 @@ def _as_range(array: StoredArray) -> range | None:
 
 def coordinate_files(name: str, variable: xr.Variable) -> Iterator[tuple[str, bytes]]:
     """The key and bytes of each file of a stored coordinate."""
+    if (
+        variable.dtype.kind == "O"
+        and variable.ndim == 1
+        and any(isinstance(label, tuple) for label in variable.values[:1])
+    ):
+        return  # a stacked dimension, whose levels are coordinates of their own
     if variable.dtype.kind not in "buif":
         yield from _files_by_xarray(name, variable)
         return
