@@ -1,4 +1,3 @@
-import base64
 import json
 import os
 import shutil
@@ -103,11 +102,6 @@ class Browser:
         place = self.point(selector)
         for kind in ("mousePressed", "mouseReleased"):
             self.send("Input.dispatchMouseEvent", type=kind, button="left", clickCount=1, **place)
-
-    def screenshot(self, file):
-        file.write_bytes(
-            base64.b64decode(self.send("Page.captureScreenshot", captureBeyondViewport=True)["data"])
-        )
 
     def close(self):
         self._process.terminate()

@@ -97,6 +97,19 @@ def test_the_band_selector_and_zoom_work(browser, page):
     assert len(red_spots(browser)) == areas[2]
 
 
+def test_dragging_moves_a_zoomed_map(browser, page):
+    browser.open(page)
+    browser.choose("band", 2)
+    browser.click("tr[data-row='1'] td.cutout button")
+    before, start = red_spots(browser).mean(axis=0), browser.point("#map")
+    for kind, shift in [("mousePressed", 0), ("mouseMoved", 20), ("mouseReleased", 20)]:
+        place = {"x": start["x"] - shift, "y": start["y"]}
+        browser.send("Input.dispatchMouseEvent", type=kind, button="left", clickCount=1, **place)
+    assert (before - red_spots(browser).mean(axis=0))[0] * browser.value("map.width") == pytest.approx(
+        20, abs=2
+    )
+
+
 def test_sources_sort_by_number(browser, page):
     browser.open(page)
     headings = browser.value("[...document.querySelectorAll('#sources th')].map(th => th.textContent)")

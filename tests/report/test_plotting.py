@@ -181,6 +181,14 @@ def test_sources_lie_on_a_cutout_without_a_sky():
     assert_allclose(dark_red(figure, ax).mean(axis=0), [21, 12], atol=0.1)
 
 
+def test_a_spreadsheet_gives_sources_and_a_chosen_band_keeps_its_number(tmp_path):
+    (tmp_path / "known.csv").write_text("Name;GLON;GLAT\r\nA;40,3;21,2\r\n", encoding="utf-8-sig")
+    cube = with_source("all sky")[0].expand_dims(energy=3)
+    ax = skysift.scan(cube).skysift.plot(bands=2, sources=tmp_path / "known.csv").axes[0]
+    assert ax.wcs.pixel_to_world(*ax.collections[0].get_offsets()[0]).separation(SOURCE).arcsec < 0.1
+    assert ax.get_title() == "band 2"
+
+
 def test_the_ts_map_of_the_galactic_centre_peaks_there(data):
     psf = data / "fermi-3fhl-gc" / "fermi-3fhl-gc-psf.fits.gz"
     ax = skysift.ts_map(galactic_centre(data), psf, sum_bands=True).skysift.plot().axes[0]

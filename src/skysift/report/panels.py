@@ -20,6 +20,7 @@ from skysift.report.scales import Scale
 from skysift.report.sources import axis_of
 
 _MERIDIANS = [0, 60, 120, 240, 300]
+_STRIKING = 0.3  # of the colour scale
 _NAMES = {
     "l": ("Galactic longitude", "Galactic latitude"),
     "RA": ("Right ascension", "Declination"),
@@ -36,8 +37,10 @@ class ExtremeImage(AxesImage):
         crowding = max(whole.shape[1] / abs(box.width), whole.shape[0] / abs(box.height)) / magnification
         if unsampled or not 1 < crowding < math.inf:
             return super().make_image(renderer, magnification, unsampled)
-        # set_data would mark the figure as stale in the middle of drawing it.
-        self._A = np.ma.masked_invalid(_blocky(whole.filled(np.nan), math.ceil(crowding)))
+        blocks = _blocky(whole.filled(np.nan), math.ceil(crowding))
+        # Chip gaps stay in sight, unless they would hide a source.
+        gaps = np.ma.getmaskarray(whole) & ~(abs(blocks) > _STRIKING * self.get_clim()[1])
+        self._A = np.ma.array(blocks, mask=gaps)  # set_data would mark the figure as stale while drawing it
         try:
             return super().make_image(renderer, magnification, unsampled)
         finally:

@@ -101,6 +101,8 @@ class Subject:
         sum_time: bool = False,
     ) -> "Subject":
         dataset, names = upright(dataset), list(names or usual_names(dataset))
+        if bands is not None and "energy" in dataset.dims and "energy" not in dataset.coords:
+            dataset = dataset.assign_coords(energy=range(dataset.sizes["energy"]))  # so that titles keep them
         derived = [
             name for name in OF_A_CUBE if is_cube(dataset) and (has_model(dataset) or name == "counts")
         ]
@@ -293,8 +295,9 @@ def span_title(coords: xr.Dataset, dim: str, positions: range | None) -> str:
     ):
         steps = min(max(int(math.log10(values[0]) + 1e-6) // 3, 0), 4 - ladder.index(units))
         values, units = [value / 1000**steps for value in values], ladder[ladder.index(units) + steps]
+    prefix = "" if units and dim == "energy" else f"{word if isinstance(values[0], np.integer) else dim} "
     digits = 4 if dim == "energy" else 8
     texts = [
         f"{float(f'{v:.{digits}g}'):.12g}" if np.asarray(v).dtype.kind == "f" else str(v)[:19] for v in values
     ]
-    return f"{'' if units and dim == 'energy' else f'{dim} '}{'–'.join(dict.fromkeys(texts))} {units}".strip()
+    return f"{prefix}{'–'.join(dict.fromkeys(texts))} {units}".strip()

@@ -58,7 +58,7 @@ def _product(store: Any, place: Folder | None, name: str | None) -> Product:
         summary = data.meta.get("summary")
         return Product(name or "sources", "detect", data, summary if isinstance(summary, dict) else {}, place)
     command = str(data.attrs.get("skysift_command", "cube" if is_cube(data) else "result"))
-    return Product(name or command, command, data, _summary(data), place)
+    return Product(name or ("cube" if is_cube(data) else command), command, data, _summary(data), place)
 
 
 def _summary(dataset: xr.Dataset) -> dict[str, Any]:

@@ -1,5 +1,6 @@
 """Source tables to draw: reading them, and finding their rows on a map."""
 
+import contextlib
 import json
 import os
 import warnings
@@ -57,7 +58,10 @@ def as_table(sources: Any) -> Table:
     if isinstance(sources, SkyCoord):
         return Table({"ra": sources.icrs.ra.deg.reshape(-1), "dec": sources.icrs.dec.deg.reshape(-1)})
     if isinstance(sources, str | os.PathLike):
-        return read_table(os.fspath(sources))
+        with contextlib.suppress(InputError):
+            if {"x", "cell"} & set((table := read_table(os.fspath(sources))).colnames):
+                return table
+        return as_table(read_known(sources)[0])  # a catalogue of others, as `detect` would match it
     if not isinstance(sources, Table):
         raise InputError(f"sources must be a Table, its path or a SkyCoord, not a {type(sources).__name__}.")
     return sources
