@@ -11,9 +11,6 @@ if TYPE_CHECKING:
     from astropy.table import Table
     from astropy.wcs import WCS
 
-if TYPE_CHECKING:
-    pass
-
 
 @xr.register_dataset_accessor("skysift")
 class Accessor:

@@ -105,11 +105,12 @@ class Folder(ABC):
     def lasting_files(self) -> Iterator[tuple[str, str | None]]:
         return self.files()
 
-    def protect(self) -> None:  # noqa: B027
-        """Make all below read-only, where the storage has such a thing."""
+    def protected_files(self) -> Iterator[tuple[str, str]]:
+        """As `files`, making each read-only on the way, where the storage has such a thing."""
+        return self.files()
 
     def unprotect(self) -> None:  # noqa: B027
-        """Allow deleting what `protect` made read-only."""
+        """Allow deleting files that lie directly inside."""
 
 
 def without_credentials(url: str) -> str:
@@ -173,7 +174,7 @@ class LocalFolder(Folder):
         if os.path.islink(self.path) or self.is_file():
             os.remove(self.path)
         elif os.path.exists(self.path):
-            shutil.rmtree(self.path)
+            _wipe(self.path)
 
     def is_file(self) -> bool:
         return os.path.isfile(self.path)
@@ -215,17 +216,15 @@ class LocalFolder(Folder):
         keys = (entry.path[len(self.path) + 1 :] for entry in _entries(self.path))
         return ((key, self.lasting_stamp(key)) for key in keys)
 
-    def protect(self) -> None:
-        for parent, _, files in os.walk(self.path):
-            for path in (*(f"{parent}/{name}" for name in files), parent):
-                if (mode := os.stat(path).st_mode) & 0o222:
-                    with contextlib.suppress(OSError):  # some mounts have no modes
-                        os.chmod(path, mode & ~0o222)
+    def protected_files(self) -> Iterator[tuple[str, str]]:
+        start = len(self.path) + 1
+        for entry in _entries(self.path, lambda folder: _set_writable(folder, os.stat(folder), False)):
+            status = os.stat(entry.path) if _set_writable(entry.path, entry.stat(), False) else entry.stat()
+            yield entry.path[start:], _local_stamp(status)
 
     def unprotect(self) -> None:
-        for parent, _, _ in os.walk(self.path):  # only folders: the files may be another version's too
-            with contextlib.suppress(OSError):
-                os.chmod(parent, os.stat(parent).st_mode | 0o200)
+        with contextlib.suppress(OSError):
+            _set_writable(self.path, os.stat(self.path), True)
 
     def settle(self, sync: bool) -> None:
         """Delete what killed writers left half done, and with `sync` wait until the disk has the rest."""
@@ -238,13 +237,41 @@ class LocalFolder(Folder):
                     os.fsync(file.fileno())
 
 
-def _entries(path: str) -> Iterator[os.DirEntry[str]]:
+def _entries(path: str, visit: Callable[[str], Any] | None = None) -> Iterator[os.DirEntry[str]]:
+    """Every file below. `visit` is called with each folder."""
     with contextlib.suppress(FileNotFoundError, NotADirectoryError), os.scandir(path) as entries:
+        if visit:
+            visit(path)
         for entry in entries:
             if entry.is_dir():
-                yield from _entries(entry.path)
+                yield from _entries(entry.path, visit)
             elif entry.is_file():
                 yield entry
+
+
+def _set_writable(path: str, status: os.stat_result, writable: bool) -> bool:
+    """Say whether that changed anything."""
+    mode = status.st_mode | 0o200 if writable else status.st_mode & ~0o222
+    if mode != status.st_mode:
+        with contextlib.suppress(OSError):  # some mounts have no modes
+            os.chmod(path, mode)
+    return mode != status.st_mode
+
+
+def _wipe(path: str, threads: int = 4) -> None:
+    """Delete a tree, also a read-only one. Its files keep their modes, which other versions share."""
+    _set_writable(path, os.stat(path), True)
+    folders = []
+    with os.scandir(path) as entries:
+        for entry in entries:
+            (folders.append if entry.is_dir(follow_symlinks=False) else os.remove)(entry.path)
+    if threads > 1 and len(folders) > 2 * threads:  # removing a folder mostly waits for the disk
+        with ThreadPoolExecutor(threads) as pool:
+            list(pool.map(lambda folder: _wipe(folder, 1), folders))
+    else:
+        for folder in folders:
+            _wipe(folder, threads)
+    os.rmdir(path)
 
 
 def _local_stamp(status: os.stat_result) -> str:

@@ -8,6 +8,7 @@ import base64
 import struct
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import numcodecs
@@ -45,6 +46,10 @@ class Layout:
     def checksummed(self) -> bool:
         return bool(self.codecs) and self.codecs[0]["id"] == "crc32c"  # type: ignore[index]
 
+    @cached_property
+    def _decoders(self) -> list[Any]:
+        return [None if c["id"] in ("crc32c", "blosc") else numcodecs.get_codec(c) for c in self.codecs or ()]
+
     def key(self, index: Index) -> str:
         """The file that holds a chunk."""
         if self.file_shape != self.chunks:
@@ -53,7 +58,7 @@ class Layout:
 
     def decode(self, data: Any) -> NDArray[Any]:
         """A whole chunk from its file's bytes. Damage raises, with whatever the codec makes of it."""
-        for codec in self.codecs or ():
+        for codec, decoder in zip(self.codecs or (), self._decoders, strict=True):
             if codec["id"] == "crc32c":
                 if not is_sealed(bytes(data)):
                     raise ValueError("its checksum does not match")
@@ -64,7 +69,7 @@ class Layout:
                     raise ValueError("it is cut short")
                 data = blosc.decompress(data)
             else:
-                data = numcodecs.get_codec(codec).decode(data)
+                data = decoder.decode(data)
         return np.frombuffer(data, self.dtype).reshape(self.chunks, order=self.order)  # type: ignore[call-overload]
 
 

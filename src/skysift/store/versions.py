@@ -2,6 +2,7 @@
 
 import os
 import re
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
@@ -63,7 +64,6 @@ class Shelf:
             draft.settle(sync)
             discard(target)  # what is left of a version that lost its facts
             os.rename(draft.path, target.path)
-            target.protect()
         return Version(target, facts)
 
     def prune(self, keep: int) -> bool:
@@ -77,11 +77,11 @@ class Shelf:
         return bool(gone)
 
     def vouch(self, version: Version) -> None:
-        """Note the state of a sound version's files. Linking and pruning change it, so this comes last."""
-        self.folder.write(_MARK, _state(version))
+        """Make a sound version read-only, and note its files' state, which linking and pruning change."""
+        self.folder.write(_MARK, _state(version, version.folder.protected_files()))
 
     def is_untouched(self, version: Version) -> bool:
-        return self.folder.read(_MARK) == _state(version)
+        return self.folder.read(_MARK) == _state(version, version.folder.files())
 
     def _numbers(self) -> list[int]:
         found = (re.fullmatch(r"v([0-9]{6})", name) for name in self.folder.names())
@@ -104,11 +104,12 @@ def current(folder: Folder) -> Folder:
 
 
 def discard(folder: Folder) -> None:
-    folder.unprotect()
+    for parent in (folder, folder / PRIVATE):
+        parent.unprotect()
     for key in (FACTS, ROOT):  # first, so that a part is never taken for the whole
         folder.remove(key)
     folder.clear()
 
 
-def _state(version: Version) -> bytes:
-    return f"{os.path.basename(version.folder.path)} {digest_of_set(version.folder.files())}".encode()
+def _state(version: Version, files: Iterable[tuple[str, str]]) -> bytes:
+    return f"{os.path.basename(version.folder.path)} {digest_of_set(files)}".encode()
