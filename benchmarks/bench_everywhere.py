@@ -69,7 +69,7 @@ def interfaces():
             for title, job in FEATURES.items():
                 cells[title].append(timed(in_python, *job, cube, out))
         for title, job in FEATURES.items():
-            cost = command(*as_words(*job, cube, out), repeats=1, before=removing(out))
+            cost = command(*as_words(*job, cube, out), "--quiet", repeats=1, before=removing(out))
             row(title, *cells[title], f"{cost.wall:.2f}", f"{cost.megabytes:.0f}")
         row("bare copy", timed(bare_copy, cube, out), *"    ")
 

@@ -46,8 +46,10 @@ class Axis:
                 if values.dtype.kind in "iuf":
                     found |= {key: values.astype(np.float64), "units": units or found.get("units")}
         binned = "low" in found and "high" in found
-        ends = (found["low"], found["high"], None) if binned else (None, None, found.get("points"))
-        return Axis(dim, size, *ends, found.get("units"))
+        low, high, points = (
+            (found["low"], found["high"], None) if binned else (None, None, found.get("points"))
+        )
+        return Axis(dim, size, low, high, points, found.get("units"))
 
     @property
     def centres(self) -> Floats | None:

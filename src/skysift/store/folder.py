@@ -261,7 +261,7 @@ def _set_writable(path: str, status: os.stat_result, writable: bool) -> bool:
 def _wipe(path: str, threads: int = 4) -> None:
     """Delete a tree, also a read-only one. Its files keep their modes, which other versions share."""
     _set_writable(path, os.stat(path), True)
-    folders = []
+    folders: list[str] = []
     with os.scandir(path) as entries:
         for entry in entries:
             (folders.append if entry.is_dir(follow_symlinks=False) else os.remove)(entry.path)
