@@ -1,0 +1,32 @@
+import os
+import subprocess
+import sys
+
+import pytest
+from scipy.stats import poisson
+
+PROGRAM = "import skysift; print(float(skysift.log_pvalue(30, 10.0)))"
+
+
+def start(cache):
+    environment = {**os.environ, "NUMBA_CACHE_DIR": str(cache)}
+    return subprocess.Popen([sys.executable, "-c", PROGRAM], env=environment, stdout=subprocess.PIPE)
+
+
+def assert_right(*processes):
+    answers = [process.communicate(timeout=300)[0] for process in processes]
+    assert [float(answer) for answer in answers] == pytest.approx([poisson.logsf(29, 10)] * len(answers))
+
+
+def test_processes_that_start_together_share_one_cache(tmp_path):
+    assert_right(start(tmp_path), start(tmp_path))
+    compiled = {path: path.stat().st_mtime_ns for path in tmp_path.rglob("*.nbc")}
+    assert compiled
+
+    assert_right(start(tmp_path))
+    assert {path: path.stat().st_mtime_ns for path in tmp_path.rglob("*.nbc")} == compiled
+
+
+def test_kernels_run_where_no_cache_can_be_written(tmp_path):
+    (tmp_path / "file").touch()  # not even root can make a folder under a file
+    assert_right(start(tmp_path / "file" / "cache"))
