@@ -46,10 +46,7 @@ _SPELLINGS: list[tuple[str, Any]] = [
     (r"\s+", " "),
     (r"\.(lt|le|gt|ge|eq|ne)\.", lambda m: _FORTRAN[m[1].lower()]),
     (r"\.(and|or|not)\.|\b(and|or|not|in)\b", lambda m: f" {(m[1] or m[2]).lower()} "),
-    (
-        r"(\w+) +in +([\[(])([^:\[\]()]+):([^:\[\]()]+)([\])])",
-        lambda m: f"({m[3]} <{'=' * (m[2] == '[')} {m[1]} <{'=' * (m[5] == ']')} {m[4]})",
-    ),
+    (r"(\w+) +in +([\[(])([^:\[\]()]*):([^:\[\]()]*)([\])])", lambda m: _range(*m.groups())),
     (r"&&", " and "),
     (r"\|\|", " or "),
     (r"!(?!=)", " not "),
@@ -213,6 +210,12 @@ class _Compiler:
 
     def _refusal(self, problem: str) -> OptionError:
         return OptionError(f"{self._expression.option} {self._expression.text!r:.200} {problem}.")
+
+
+def _range(name: str, opening: str, low: str, high: str, closing: str) -> str:
+    """`PI in (2:7]` as comparisons. An end that is left out is open."""
+    above = f"{low.strip() or '-1e999'} <{'=' * (opening == '[')}"
+    return f"({above} {name} <{'=' * (closing == ']')} {high.strip() or '1e999'})"
 
 
 def _widened(column: Column, rows: Rows) -> NDArray[Any]:
