@@ -19,6 +19,12 @@ from skysift.errors import OptionError
 from skysift.kernels.pixels import BadPixel, Pixels
 from skysift.store.arrays import Array, Cache, Region
 
+# Which voxels each variable leaves in use.
+GATES = {
+    "mask": lambda values: values if values.dtype == np.bool_ else (values != 0) & (values == values),
+    "exposure": lambda values: values > 0,
+}
+
 
 @dataclass(frozen=True)
 class Cube:
@@ -122,12 +128,10 @@ class Cube:
 
     def _use(self, region: Region, cache: Cache) -> NDArray[np.bool_] | None:
         use = None
-        if "mask" in self.arrays:
-            mask = self._read("mask", region, cache)
-            use = mask if mask.dtype == np.bool_ else (mask != 0) & (mask == mask)
-        if "exposure" in self.arrays:
-            exposed = self._read("exposure", region, cache) > 0
-            use = exposed if use is None else use & exposed
+        for name, gate in GATES.items():
+            if name in self.arrays:
+                allowed = gate(self._read(name, region, cache))
+                use = allowed if use is None else use & allowed
         return use
 
 

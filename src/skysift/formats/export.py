@@ -98,9 +98,7 @@ def to_fits(
                     header.remove("WCSAXES", ignore_missing=True)
                 if units := source.variable_attrs[name].get("units"):
                     header["BUNIT"] = _ascii(units)
-                _link_bands(
-                    header, {d: n for d, n in sizes.items() if d not in sky}, len(sky), source.coords, tables
-                )
+                _link_bands(header, {d: n for d, n in sizes.items() if d not in sky}, source.coords, tables)
                 _append(file, header if file.tell() else _stamped(header, source), step)
         for table in tables.values():
             fits.append(partial, table.data, table.header, verify=False)
@@ -237,7 +235,6 @@ class _Write(Pass):
 def _link_bands(
     header: fits.Header,
     sizes: dict[str, int],
-    sky_axes: int,
     coords: xr.Dataset,
     tables: dict[Any, fits.BinTableHDU],
 ) -> None:

@@ -15,8 +15,9 @@ from typing import IO, Any
 from skysift.errors import InputError
 from skysift.options import PathLike
 from skysift.store.arrays import Array
-from skysift.store.folder import Folder, LocalFolder, without_credentials
+from skysift.store.folder import Folder, without_credentials
 from skysift.store.layout import Index
+from skysift.store.local_folder import LocalFolder
 from skysift.store.publishing import Destination
 
 FITS_START, NPY_START = b"SIMPLE  =", b"\x93NUMPY"

@@ -9,7 +9,8 @@ from collections.abc import Iterable, Iterator
 from skysift.errors import OutputError
 from skysift.formats.axes import CREATOR
 from skysift.options import PathLike
-from skysift.store.folder import PARTIAL, Folder, LocalFolder
+from skysift.store.folder import PARTIAL, Folder
+from skysift.store.local_folder import LocalFolder
 
 _HEAD = 1 << 16
 

@@ -14,7 +14,7 @@ from skysift.options import Option, PathLike, checked, flag, path, whole
 from skysift.pipeline.running import Cluster, WorkflowFile
 from skysift.pipeline.tiles import find_tiles
 from skysift.pipeline.workflow import LOG, read_workflow
-from skysift.store.folder import LocalFolder
+from skysift.store.local_folder import LocalFolder
 
 MEMORY_TO_COMPUTE, MEMORY_TO_SCHEDULE = 2 * 10**9, 10**9  # bytes for each thread
 # A command that only this system has.

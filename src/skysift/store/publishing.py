@@ -8,8 +8,10 @@ from collections.abc import Iterable, Iterator
 from skysift.errors import DamageError, OutputError, SkysiftError
 from skysift.store import manifest
 from skysift.store.claim import Claim
-from skysift.store.folder import Folder, LocalFolder, RemoteFolder
+from skysift.store.folder import Folder
+from skysift.store.local_folder import LocalFolder
 from skysift.store.manifest import MANIFEST, PRIVATE, RECORDS, ROOT
+from skysift.store.remote_folder import RemoteFolder
 from skysift.store.verifying import audit
 
 _CLAIMS = "claims"

@@ -11,10 +11,12 @@ from skysift.options import Option, PathLike, checked, path
 from skysift.store import layout, manifest, versions
 from skysift.store.arrays import Cache
 from skysift.store.checksum import is_sealed, unseal_json
-from skysift.store.folder import REQUESTS, Folder, LocalFolder, in_parallel
+from skysift.store.folder import Folder
 from skysift.store.layout import Index
+from skysift.store.local_folder import LocalFolder
 from skysift.store.manifest import MANIFEST, PRIVATE, RECORDS, REMEDY, ROOT
 from skysift.store.reading import StoredArray, open_store
+from skysift.store.remote_folder import REQUESTS, in_parallel
 
 
 @checked

@@ -8,7 +8,8 @@ from typing import Any
 
 from skysift.errors import OutputError
 from skysift.store.checksum import digest_of_set, seal_json, unseal_json
-from skysift.store.folder import Folder, LocalFolder
+from skysift.store.folder import Folder
+from skysift.store.local_folder import LocalFolder
 from skysift.store.manifest import PRIVATE, ROOT
 
 FACTS = f"{PRIVATE}/version"  # written last and deleted first, so it marks a version as whole

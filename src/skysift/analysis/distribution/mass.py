@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 from skysift import schema
 from skysift.analysis.distribution.tiling import cells, grown, pieces, shape_of, small_pieces
 from skysift.blocks.arrays import DaskArray, MemoryArray
+from skysift.blocks.cube import GATES
 from skysift.blocks.grid import fit_grid
 from skysift.errors import InputError
 from skysift.kernels.marginals import add_logs, add_weighted
@@ -27,11 +28,7 @@ SLAB_CELLS = 1 << 22  # read at a time, which bounds every temporary array
 _LOG_SLAB_CELLS = 1 << 18  # NumPy goes over these several times, so they should stay in the cache
 _RUN_CELLS = 2048  # the shortest stretch of memory that is read at full speed
 
-_GATES = {
-    "mask": lambda values: values if values.dtype == np.bool_ else (values != 0) & (values == values),
-    "exposure": lambda values: values > 0,
-    "present": lambda values: values == values,
-}
+_GATES = {**GATES, "present": lambda values: values == values}
 
 
 @dataclass(frozen=True)

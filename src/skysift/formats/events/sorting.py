@@ -28,7 +28,8 @@ from skysift.formats.naming import Src
 from skysift.kernels.voxels import pack
 from skysift.store.arrays import Array, Cache, Region
 from skysift.store.checksum import digest, is_sealed, seal_json, unseal_json
-from skysift.store.folder import Folder, LocalFolder
+from skysift.store.folder import Folder
+from skysift.store.local_folder import LocalFolder
 
 LIST_LENGTH = 1 << 22
 SMALLEST_PART, LARGEST_PART = 48 << 20, 384 << 20  # bytes of a file that one block reads

@@ -21,8 +21,9 @@ from skysift.formats.files import Scratch
 from skysift.kernels.voxels import add_axis, count_voxels
 from skysift.store.arrays import Cache, ChunkedArray, regular_edges
 from skysift.store.checksum import digest, trailer
-from skysift.store.folder import Folder, LocalFolder
+from skysift.store.folder import Folder
 from skysift.store.layout import Index
+from skysift.store.local_folder import LocalFolder
 
 _START = np.dtype("<u4")
 _MARK = "begun"

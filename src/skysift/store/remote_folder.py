@@ -1,0 +1,182 @@
+"""A folder behind an fsspec URL, which outlasts a restart of its server."""
+
+import contextlib
+import errno
+import posixpath
+import re
+import time
+from collections.abc import Callable, Container, Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from datetime import datetime
+from http import HTTPStatus
+from itertools import islice
+from typing import Any
+
+from skysift.errors import InputError, OutputError
+from skysift.store.folder import Folder, without_credentials
+
+REQUESTS = 32  # to one server at a time
+PATIENCE = 120.0  # seconds for which a server that has answered before may stay silent
+
+
+@dataclass
+class _Server:
+    """One that has answered is waited for; one that never has is probably a wrong address."""
+
+    answered: bool = False
+
+
+_servers: dict[str, _Server] = {}
+
+
+class RemoteFolder(Folder):
+    def __init__(self, url: str) -> None:
+        self.path = url
+        self._server = _servers.setdefault("/".join(url.split("/")[:3]), _Server())  # travels to the workers
+
+    def _locate(self, key: str = "") -> tuple[Any, str]:
+        from fsspec.core import url_to_fs
+
+        try:
+            return url_to_fs(posixpath.join(self.path, key).rstrip("/"), use_listings_cache=False)
+        except (ImportError, ValueError) as error:
+            hint = " From skysift's folder, run: pip install '.[s3]'" if self.path.startswith("s3") else ""
+            raise InputError(f"{self} cannot be opened: {error}.{hint}") from None
+
+    def _call(self, method: str, key: str, *args: Any, **options: Any) -> Any:
+        """Call the file system about a file, giving None if it is missing."""
+        system, path = self._locate(key)
+        with contextlib.suppress(FileNotFoundError):
+            return self._patiently(getattr(system, method), path, *args, **options)
+        return None
+
+    def _patiently(self, function: Callable[..., Any], *args: Any, **options: Any) -> Any:
+        """Outlast a restart of the server."""
+        deadline, pause = time.monotonic() + PATIENCE, 0.1
+        while True:
+            try:
+                result = function(*args, **options)
+            except FileNotFoundError:
+                self._server.answered = True
+                raise
+            except Exception as error:  # each back end has its own kinds
+                if time.monotonic() > deadline:
+                    self._server.answered = False  # so that cleaning up does not wait as long again
+                if _is_final(error) or not self._server.answered:
+                    cause = re.sub(r"\S+://\S+", lambda url: without_credentials(url[0]), str(error))
+                    advice = "Check the address and the credentials, then run the command again."
+                    number = errno.ENOSPC if _is_full(error) else errno.EIO
+                    raise OSError(number, f"{self}: {cause.rstrip('.')}. {advice}") from error
+                time.sleep(pause := min(2 * pause, 5.0))
+            else:
+                self._server.answered = True
+                return result
+
+    def read(self, key: str) -> bytes | None:
+        return self._call("cat_file", key)
+
+    def write(self, key: str, *parts: bytes) -> None:
+        system, path = self._locate(key)
+        try:
+            self._patiently(system.pipe_file, path, b"".join(parts))
+        except FileNotFoundError:
+            bucket = without_credentials("/".join(self.path.split("/")[:3]))
+            raise OutputError(f"The bucket {bucket} does not exist. Create it, or choose another.") from None
+
+    def stamp(self, key: str) -> str | None:
+        info = self._call("info", key)
+        return info and _remote_stamp(info)
+
+    def modified(self, key: str) -> float | None:
+        moment = self._call("modified", key)
+        return moment and moment.timestamp()
+
+    def names(self) -> list[str]:
+        here = self._locate()[1].strip("/")
+        paths = {path.strip("/") for path in self._call("ls", "", detail=False) or []}
+        return sorted(posixpath.basename(path) for path in paths - {here})
+
+    def files(self) -> Iterator[tuple[str, str]]:
+        system, root = self._locate()
+        found = self._pages(system, root) if hasattr(system, "call_s3") else self._everything()
+        for path, info in found:
+            if (key := path[len(root) + 1 :]) and not key.endswith("/"):  # some tools mark folders so
+                yield key, _remote_stamp(info)
+
+    def _everything(self) -> Iterator[tuple[str, dict[str, Any]]]:
+        yield from (self._call("find", "", detail=True) or {}).items()
+
+    def _pages(self, system: Any, root: str) -> Iterator[tuple[str, dict[str, Any]]]:
+        """A thousand files at a time, since fsspec would hold the whole listing in memory."""
+        bucket, _, prefix = f"{root}/".partition("/")
+        query = {"Bucket": bucket, "Prefix": prefix}
+        with contextlib.suppress(FileNotFoundError):
+            while True:
+                page = self._patiently(system.call_s3, "list_objects_v2", **query)
+                for file in page.get("Contents", ()):
+                    yield f"{bucket}/{file['Key']}", {"size": file["Size"], "ETag": file.get("ETag")}
+                if not page.get("IsTruncated"):
+                    return
+                query["ContinuationToken"] = page["NextContinuationToken"]
+
+    def remove(self, key: str) -> None:
+        self._call("rm_file", key)
+
+    def clear(self) -> None:
+        self._each_file(self.remove)
+
+    def is_file(self) -> bool:
+        info = self._call("info", "")
+        return bool(info) and info["type"] == "file"
+
+    def adopt(self, source: Folder, key: str) -> bool:
+        assert isinstance(source, RemoteFolder)
+        system, path = source._locate(key)
+        try:
+            self._patiently(system.cp_file, path, self._locate(key)[1])
+        except FileNotFoundError:
+            return False
+        return True
+
+    def copy_to(self, target: "RemoteFolder", skip: Container[str]) -> None:
+        """Copy all files but some, inside the server. One that has vanished is an error."""
+
+        def copy(key: str) -> None:
+            if key not in skip:
+                system, path = self._locate(key)
+                self._patiently(system.cp_file, path, target._locate(key)[1])
+
+        self._each_file(copy)
+
+    def _each_file(self, action: Callable[[str], None]) -> None:
+        for _ in in_parallel(action, (key for key, _ in self.files()), REQUESTS):
+            pass
+
+
+def in_parallel(
+    function: Callable[[Any], Any], items: Iterable[Any], threads: int
+) -> Iterator[tuple[Any, Any]]:
+    """Each item with its result, in bounded memory."""
+    stream = iter(items)
+    with ThreadPoolExecutor(threads) as pool:
+        while batch := list(islice(stream, 1024)):
+            yield from zip(batch, pool.map(function, batch), strict=True)
+
+
+def _is_full(error: Exception) -> bool:
+    reply = getattr(error.__cause__, "response", None)
+    status = reply.get("ResponseMetadata", {}).get("HTTPStatusCode") if isinstance(reply, dict) else None
+    return status == HTTPStatus.INSUFFICIENT_STORAGE or getattr(error, "errno", None) == errno.ENOSPC
+
+
+def _is_final(error: Exception) -> bool:
+    """Whether asking again would get the same answer."""
+    refusals = (PermissionError, IsADirectoryError, NotADirectoryError, NotImplementedError, TypeError)
+    return isinstance(error, refusals) or "Credentials" in type(error).__name__ or _is_full(error)
+
+
+def _remote_stamp(info: dict[str, Any]) -> str:
+    version = next((info[key] for key in ("ETag", "etag", "mtime", "created") if info.get(key)), "")
+    # Some back ends give a number in a listing, and a datetime for one file.
+    return f"{info.get('size')}:{version.timestamp() if isinstance(version, datetime) else version}"
