@@ -63,6 +63,7 @@ def bucket(minio, monkeypatch):
     for name in [name for name in os.environ if name.startswith("AWS_")]:
         monkeypatch.delenv(name)
     _using(minio, monkeypatch)
+    s3fs.S3FileSystem.clear_instance_cache()  # an instance keeps the server that it first used
     s3fs.S3FileSystem().mkdir(name := uuid.uuid4().hex)
     return f"s3://{name}"
 

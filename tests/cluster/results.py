@@ -33,6 +33,20 @@ def midway(action):
     assert calls
 
 
+def slow_down(client):
+    """Give the present workers a slow disk, so that they cannot finish while a test interrupts them."""
+
+    def install():
+        import time
+
+        from skysift.store.local_folder import LocalFolder
+
+        write = LocalFolder.write
+        LocalFolder.write = lambda *args: time.sleep(0.05) or write(*args)
+
+    client.run(install)
+
+
 @contextlib.contextmanager
 def counted():
     """Gives a list that ends up with the progress of each pass."""
