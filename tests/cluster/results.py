@@ -33,8 +33,8 @@ def midway(action):
     assert calls
 
 
-def slow_down(client):
-    """Give the present workers a slow disk, so that they cannot finish while a test interrupts them."""
+def slow_down(client, workers=1):
+    """Give the first workers a slow disk, so that they cannot finish while a test interrupts them."""
 
     def install():
         import time
@@ -42,8 +42,9 @@ def slow_down(client):
         from skysift.store.local_folder import LocalFolder
 
         write = LocalFolder.write
-        LocalFolder.write = lambda *args: time.sleep(0.05) or write(*args)
+        LocalFolder.write = lambda *args: time.sleep(0.02) or write(*args)
 
+    client.wait_for_workers(workers, timeout=90)
     client.run(install)
 
 

@@ -62,7 +62,6 @@ def test_a_cancelled_job_is_replaced_and_does_not_change_the_result(slurm, profi
         until(lambda: not set(cancelled) & set(slurm.jobs()))
 
     with skysift.connect(profile("workers: 1")) as client, midway(cancel):
-        client.wait_for_workers(1, timeout=90)
         slow_down(client)
         skysift.scan(survey.cube, output=tmp_path / "out.zarr")
         (successor,) = client.run(os.getenv, "SLURM_JOB_ID").values()

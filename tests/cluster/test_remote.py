@@ -15,7 +15,7 @@ import numpy as np
 import pytest
 import xarray as xr
 from cluster import services
-from cluster.results import assert_same, contents, counted, midway, records
+from cluster.results import assert_same, contents, counted, midway, records, slow_down
 from cluster.services import until
 from distributed import Client, Security
 
@@ -157,7 +157,7 @@ def test_a_client_without_the_certificate_is_refused(pair, cli, survey, tmp_path
 def test_a_killed_worker_does_not_change_the_result(dask_cluster, survey, tmp_path):
     first, _ = dask_cluster.start_worker(), dask_cluster.start_worker()
     with skysift.connect(dask_cluster.profile) as client, midway(first.kill):
-        client.wait_for_workers(2, timeout=90)
+        slow_down(client, 2)
         skysift.scan(survey.cube, output=tmp_path / "out.zarr")
 
     assert_same(tmp_path / "out.zarr", survey.maps)
@@ -173,7 +173,8 @@ def test_a_late_worker_with_other_code_is_refused_and_the_run_resumes(dask_clust
         dask_cluster.start_worker(PYTHONPATH=str(copy.parent))
 
     refused = pytest.raises(skysift.SkysiftError, match=r"This is skysift .* the worker on .* has skysift")
-    with skysift.connect(dask_cluster.profile), refused, midway(swap):
+    with skysift.connect(dask_cluster.profile) as client, refused, midway(swap):
+        slow_down(client)
         skysift.scan(survey.cube, output=tmp_path / "out.zarr")
     finished = len(records(tmp_path))
     with counted() as passes:
@@ -234,7 +235,8 @@ def test_a_scheduler_that_dies_or_freezes_gives_a_message(
         dask_cluster.scheduler.send_signal(number)
 
     lost = pytest.raises(skysift.SkysiftError, match="has gone, does not answer")
-    with lost, skysift.connect(dask_cluster.profile), midway(strike):
+    with lost, skysift.connect(dask_cluster.profile) as client, midway(strike):
+        slow_down(client)
         skysift.scan(survey.cube, output=tmp_path / "out.zarr")
     skysift.scan(survey.cube, output=tmp_path / "out.zarr")
 
