@@ -13,6 +13,7 @@ from skysift.kernels.pixels import MODEL_NOISE
 
 LEADING = ("time", "energy")
 SPATIAL = ("y", "x", "cell")
+POSITION_COLUMNS = ("x", "y", "cell", "ra", "dec", "glon", "glat")  # those that a source table may have
 PLURAL = {"time": "epochs", "energy": "bands"}
 SUM_OPTION = {"time": "--sum-time, or sum_time=True", "energy": "--sum-bands, or sum_bands=True"}
 EDGES = tuple(f"{dim}_{end}" for dim in LEADING for end in ("min", "max"))

@@ -16,20 +16,9 @@ def summary_of(result: Any) -> dict[str, Any]:
     """Of a Dataset, of a source table, or given as it is."""
     if not hasattr(result, "colnames"):
         return result if isinstance(result, dict) else result.skysift.summary()
-    wanted = (
-        "time",
-        "x",
-        "y",
-        "cell",
-        "ra",
-        "dec",
-        "glon",
-        "glat",
-        "excess",
-        "significance",
-        "match_name",
-        "match_distance",
-    )
+    from skysift.schema import POSITION_COLUMNS
+
+    wanted = ("time", *POSITION_COLUMNS, "excess", "significance", "match_name", "match_distance")
     names = [name for name in wanted if name in result.colnames]
     strongest = [{name: row[name].item() for name in names} for row in result[:20]]
     return {**result.meta["summary"], "strongest": strongest}

@@ -11,6 +11,7 @@ from scipy.spatial import KDTree
 
 from skysift.blocks.nearby.points import chord
 from skysift.kernels.pixels import Floats
+from skysift.schema import POSITION_COLUMNS
 from skysift.sky.geometry import Geometry
 from skysift.sky.healpix import HealpixGeometry
 from skysift.sky.lengths import length
@@ -21,20 +22,7 @@ from skysift.store.manifest import PRIVATE
 
 COPY = f"{PRIVATE}/sources"
 _DEPTH = "edge_distance"
-_LOGGED = (
-    "tile",
-    "time",
-    "epoch",
-    "x",
-    "y",
-    "cell",
-    "ra",
-    "dec",
-    "glon",
-    "glat",
-    "significance",
-    "match_name",
-)
+_LOGGED = ("tile", "time", "epoch", *POSITION_COLUMNS, "significance", "match_name")
 _FAR = 1e9  # between epochs, in the space where rows are matched
 
 

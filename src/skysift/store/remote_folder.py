@@ -132,9 +132,8 @@ class RemoteFolder(Folder):
 
     def adopt(self, source: Folder, key: str) -> bool:
         assert isinstance(source, RemoteFolder)
-        system, path = source._locate(key)
         try:
-            self._patiently(system.cp_file, path, self._locate(key)[1])
+            source._copy(key, self)
         except FileNotFoundError:
             return False
         return True
@@ -144,10 +143,13 @@ class RemoteFolder(Folder):
 
         def copy(key: str) -> None:
             if key not in skip:
-                system, path = self._locate(key)
-                self._patiently(system.cp_file, path, target._locate(key)[1])
+                self._copy(key, target)
 
         self._each_file(copy)
+
+    def _copy(self, key: str, target: "RemoteFolder") -> None:
+        system, path = self._locate(key)
+        self._patiently(system.cp_file, path, target._locate(key)[1])
 
     def _each_file(self, action: Callable[[str], None]) -> None:
         for _ in in_parallel(action, (key for key, _ in self.files()), REQUESTS):
