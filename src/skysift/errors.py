@@ -23,3 +23,23 @@ class DamageError(SkysiftError, OSError):
 
 class OutputError(SkysiftError, OSError):
     """The output cannot be written, or must not be replaced."""
+
+
+def explained(error: Exception) -> str:
+    """Any error as a message for users."""
+    if isinstance(error, SkysiftError):
+        return str(error)
+    if isinstance(error, OSError):
+        cause = ": ".join(str(part) for part in (error.filename, error.strerror or error) if part)
+        return f"{cause.rstrip('.')}."
+    if isinstance(error, MemoryError):
+        return f"Out of memory. {error} Use fewer threads (DASK_NUM_WORKERS) or smaller chunks."
+    return f"{type(error).__name__}: {error}. This is a fault in skysift; SKYSIFT_DEBUG=1 shows where."
+
+
+def install_command(extra: str) -> str:
+    """It names the extra's packages, so that it works however skysift was installed."""
+    from importlib.metadata import requires
+
+    lines = (line.partition(";") for line in requires("skysift") or ())
+    return "pip install " + " ".join(f"'{name.strip()}'" for name, _, when in lines if extra in when)

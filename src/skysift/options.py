@@ -49,15 +49,15 @@ def checked(function: Callable[P, R]) -> Callable[P, R]:
         for name, (parameter, option) in options.items():
             value = bound.arguments[name]
             if value is not None or parameter.default is not None:
-                bound.arguments[name] = _parse(name, option, value)
+                bound.arguments[name] = parsed(name, option.parse, value)
         return function(*bound.args, **bound.kwargs)
 
     return call
 
 
-def _parse(name: str, option: Option, value: Any) -> Any:
+def parsed(name: str, parse: Callable[[Any], Any], value: Any) -> Any:
     try:
-        return option.parse(value)
+        return parse(value)
     except SkysiftError:
         raise
     except (ValueError, OverflowError) as error:

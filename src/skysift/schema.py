@@ -10,11 +10,16 @@ from numpy.typing import ArrayLike
 
 from skysift.errors import InputError
 from skysift.kernels.pixels import MODEL_NOISE
+from skysift.wording import at_place, show_sizes
 
 LEADING = ("time", "energy")
 SPATIAL = ("y", "x", "cell")
-POSITION_COLUMNS = ("x", "y", "cell", "ra", "dec", "glon", "glat")  # those that a source table may have
-PLURAL = {"time": "epochs", "energy": "bands"}
+ANGLE_COLUMNS = ("ra", "dec", "glon", "glat")
+POSITION_COLUMNS = ("x", "y", "cell", *ANGLE_COLUMNS)  # those that a source table may have
+
+DECIMALS = {"x": 2, "y": 2} | dict.fromkeys(ANGLE_COLUMNS, 4)  # with which positions are shown
+SINGULAR = {"time": "epoch", "energy": "band"}
+PLURAL = {dim: f"{word}s" for dim, word in SINGULAR.items()}
 SUM_OPTION = {"time": "--sum-time, or sum_time=True", "energy": "--sum-bands, or sum_bands=True"}
 EDGES = tuple(f"{dim}_{end}" for dim in LEADING for end in ("min", "max"))
 COMPONENT = "model_"
@@ -107,7 +112,7 @@ def check_not_joined(label: str, coords: xr.Dataset) -> None:
 
 
 def bad_value(label: str, variable: str, place: Mapping[str, int], value: float) -> InputError:
-    where = " at " + ", ".join(f"{dim}={i}" for dim, i in place.items()) if place else ""
+
     shown = f"{value:.9g}" if float(f"{value:g}").is_integer() else f"{value:g}"
     if variable == "counts":
         rule = (
@@ -119,11 +124,7 @@ def bad_value(label: str, variable: str, place: Mapping[str, int], value: float)
             f"expected counts are finite and not negative (down to {MODEL_NOISE:g} is read as 0). Mend the "
             "model"
         )
-    return InputError(f"{label}: {variable} holds {shown}{where}, but {rule}, or mask such pixels.")
-
-
-def show_sizes(sizes: Mapping[Any, int]) -> str:
-    return "(" + ", ".join(f"{dim}: {size}" for dim, size in sizes.items()) + ")"
+    return InputError(f"{label}: {variable} holds {shown}{at_place(place)}, but {rule}, or mask such pixels.")
 
 
 def band_coords(low: ArrayLike, high: ArrayLike, units: str | None) -> dict[str, xr.Variable]:

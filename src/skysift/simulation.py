@@ -7,11 +7,11 @@ from typing import Annotated, Any
 
 import numpy as np
 import xarray as xr
-from numpy.typing import NDArray
 
 from skysift.blocks.grid import Block, tiled_grid
 from skysift.blocks.jobs import Job
 from skysift.blocks.passes import Maps, Pass, Summary
+from skysift.kernels.types import Floats
 from skysift.options import Option, Output, Overwrite, checked, items, whole
 from skysift.schema import VARIABLES, Variable, band_coords
 from skysift.sky.image import ImageGeometry, plain_wcs
@@ -24,8 +24,6 @@ BUBBLE_COUNTS = 0.06  # in a pixel on the equator, in an average band
 _KNOWN, _UNKNOWN = 300, 12  # point sources in the model, and missing from it
 _PSF_PIXELS = 1.2  # Gaussian σ
 _PSF_REACH = 8
-
-Floats = NDArray[np.float64]
 
 
 def _shape(value: Any) -> tuple[int, ...]:
@@ -77,7 +75,7 @@ def simulate(
         coords["time"] = xr.Variable("time", np.arange(sizes["time"]))
     sky = _Sky(tiled_grid(sizes), seed, scale, _sources(seed, height, width, scale))
     job = Job("simulate", VERSION, {"shape": list(shape), "seed": seed}, xr.Dataset(coords=coords))
-    return job.run(lambda summarise: [sky], output, overwrite)
+    return job.run(lambda driver: [sky], output, overwrite)
 
 
 def _sources(seed: int, height: int, width: int, scale: float) -> Floats:

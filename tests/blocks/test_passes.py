@@ -51,7 +51,7 @@ def slope(cube, output=None, overwrite=False):
     """The excess over the renormalised model some pixels to the right, less that to the left."""
 
     def plan(study):
-        counts, model = study.summarise(Totals(study.cube.grid(), study.cube))["totals"]
+        counts, model = study.driver(Totals(study.cube.grid(), study.cube))["totals"]
         return [Slope(study.cube.grid(), study.cube, counts / model)]
 
     return analyse("slope", 1, {"cube": cube, "output": output, "overwrite": overwrite}, plan)

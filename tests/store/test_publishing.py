@@ -79,7 +79,7 @@ def test_a_resumed_run_redoes_a_block_whose_chunk_was_lost(cube, out, tmp_path):
 def test_a_summary_of_a_pass_does_not_stand_for_its_maps(cube, out):
     def plan(study):
         step = PixelTest(study.cube.grid(), study.cube, None, Planes.of(study), 0.01, False, {})
-        study.summarise(step)
+        study.driver(step)
         return [step]
 
     arguments = {"cube": cube, "output": out, "overwrite": False}

@@ -23,8 +23,9 @@ from skysift.errors import InputError, OptionError
 from skysift.formats.copying import Copy, copy_passes, with_counts_type
 from skysift.formats.derived import Usable
 from skysift.formats.ingest import Ordering
-from skysift.kernels.pixels import Floats, Pixels
+from skysift.kernels.pixels import Pixels
 from skysift.kernels.poisson import log_tail
+from skysift.kernels.types import Floats
 from skysift.options import (
     Bands,
     Option,
@@ -38,7 +39,7 @@ from skysift.options import (
 from skysift.schema import VARIABLES, Variable
 from skysift.sky.lengths import Length, length
 from skysift.sky.scales import in_degrees, map_geometry
-from skysift.store.arrays import Array, Cache
+from skysift.store.arrays import Array, Cache, place_in
 
 VERSION = 1
 ENOUGH_COUNTS = 1000  # for an error of 3%; a noisier model invents sources
@@ -138,7 +139,7 @@ class _Windows:
 
 def _estimate(study: Study, windows: _Windows, excluded: list[Array]) -> "_Estimate":
     """Estimate, find sources in the sum of the bands, and estimate again without them."""
-    cube, driver = study.unsummed, study.summarise
+    cube, driver = study.unsummed, study.driver
     geometry = map_geometry(cube.label, study.coords, cube.sizes)
     room = max(widest_on_grid(geometry) / windows.radius.value, 1) if windows.radius.in_pixels else math.inf
     wide, narrow = (
@@ -196,7 +197,7 @@ class _Totals(CubePass):
 
 
 def _plane_key(block: Block, plane: tuple[int, ...]) -> str:
-    return ",".join(str(part.start + i) for part, i in zip(block.region.values(), plane, strict=False))
+    return ",".join(map(str, place_in(block.region, plane).values()))
 
 
 @dataclass(frozen=True, eq=False)

@@ -28,14 +28,15 @@ from skysift.formats.derived import OnSky
 from skysift.formats.psf import Psf
 from skysift.formats.single_file import check_replaceable
 from skysift.kernels.peaks import SUPPORT, centroids, highest_within
-from skysift.kernels.pixels import Floats, Pixels
+from skysift.kernels.pixels import Pixels
 from skysift.kernels.poisson import log_tail
+from skysift.kernels.types import Floats
 from skysift.options import Alpha, Bands, Option, Overwrite, PathLike, SumBands, SumTime, checked, number
 from skysift.sky.geometry import Geometry, sky_of
 from skysift.sky.image import ImageGeometry
 from skysift.sky.lengths import Length, length
 from skysift.sky.scales import in_degrees, map_geometry, pixel_degrees
-from skysift.store.arrays import Cache
+from skysift.store.arrays import Cache, place_in
 
 MOST_SOURCES = 2_000_000
 
@@ -104,13 +105,13 @@ def detect(
         threshold, chance = {"alpha": alpha, "correction": correction, "p_cut": level}, level
     else:
         spread = band_psf(
-            study.source, study.unsummed, cube_psf(study.source, psf, index), index, study.summarise
+            study.source, study.unsummed, cube_psf(study.source, psf, index), index, study.driver
         )
         core = spread.containment(0.68)
         search = _Search.of(geometry, separation or _at_least(core, 1.5, geometry), core * (1 / 1.5))
         step = _Fits(*SourceFit.fields(study, spread, index, search.halo), search, min_ts, core)  # type: ignore[call-arg]
         threshold, chance = {"min_ts": min_ts}, float(erfc(math.sqrt(min_ts / 2))) / 2
-    found = study.summarise(step)
+    found = study.driver(step)
     found["columns"] = ["counts", "model", "significance", *step.columns]
 
     table = source_table(
@@ -187,10 +188,7 @@ class _Search:
         width = sigma if in_pixels else chord(min(sigma, 30))
         refined, errors = centroids(positions[peaks], patch.positions(near, in_pixels), counts, model, width)
         found = {"pixel": numbers[peaks], "position": refined, "error": errors}
-        found |= {
-            dim: np.full(len(peaks), part.start + i)
-            for (dim, part), i in zip(block.region.items(), plane, strict=False)
-        }
+        found |= {dim: np.full(len(peaks), i) for dim, i in place_in(block.region, plane).items()}
         found |= {name: values.ravel()[above[peaks]] for name, values in columns.items()}
         return {name: values.tolist() for name, values in found.items()}
 

@@ -1,14 +1,19 @@
 """Apply a float64 function of plain arrays to scalars, NumPy, Dask or DataArray, with broadcasting."""
 
-from collections.abc import Callable
+import contextlib
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 import xarray as xr
 
+from skysift import schema
 from skysift.blocks.arrays import unmasked
 from skysift.errors import InputError
+from skysift.kernels.pixels import BadPixel
 from skysift.store.decoding import Decoder
+
+LABEL = "The input"
 
 
 def elementwise(function: Callable[..., Any], *arguments: Any) -> Any:
@@ -20,12 +25,7 @@ def elementwise(function: Callable[..., Any], *arguments: Any) -> Any:
     labelled = [argument for argument in arguments if isinstance(argument, xr.DataArray)]
     if not labelled:
         return _on_arrays(function, None, *arguments)
-    try:
-        xr.align(*labelled, join="exact", copy=False)
-    except ValueError as error:
-        raise InputError(
-            f"The arguments are on different grids ({error}). Give them the same coordinates."
-        ) from None
+    aligned(*labelled)
     dims = list(dict.fromkeys(str(dim) for argument in labelled for dim in argument.dims))
     if any(np.ndim(argument) > len(dims) for argument in arguments):
         raise InputError("An array without labels has more axes than the DataArray beside it. Label both.")
@@ -42,14 +42,40 @@ def elementwise(function: Callable[..., Any], *arguments: Any) -> Any:
     )
 
 
+def aligned(*arguments: xr.DataArray) -> tuple[xr.DataArray, ...]:
+    try:
+        return xr.align(*arguments, join="exact", copy=False)
+    except ValueError as error:
+        raise InputError(
+            f"The arguments are on different grids ({error}). Give them the same coordinates."
+        ) from None
+
+
+def check_real(arrays: Sequence[Any]) -> None:
+    if wrong := [a.dtype for a in arrays if a.dtype.kind not in "buif"]:
+        raise InputError(f"The arguments must be real numbers, not {wrong[0]}. Convert them.")
+
+
+def offset(origin: Mapping[str, int], index: Sequence[Any]) -> dict[str, int]:
+    """An element's position in the whole argument."""
+    return {dim: start + int(i) for (dim, start), i in zip(origin.items(), index, strict=True)}
+
+
+@contextlib.contextmanager
+def refusing(origin: Mapping[str, int]) -> Iterator[None]:
+    try:
+        yield
+    except BadPixel as bad:
+        raise schema.bad_value(LABEL, bad.variable, offset(origin, bad.index), bad.value) from None
+
+
 def _on_arrays(function: Callable[..., Any], dims: list[str] | None, *arguments: Any) -> Any:
     arrays = [a if hasattr(a, "__dask_graph__") else unmasked(a) for a in arguments]
     arrays = [
         a.astype(np.float64) if a.dtype.kind == "O" and a.ndim == 0 and isinstance(a.item(), int) else a
         for a in arrays
     ]
-    if wrong := [a.dtype for a in arrays if a.dtype.kind not in "buif"]:
-        raise InputError(f"The arguments must be real numbers, not {wrong[0]}. Convert them.")
+    check_real(arrays)
     try:
         shape = np.broadcast_shapes(*(a.shape for a in arrays))
     except ValueError:

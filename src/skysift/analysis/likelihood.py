@@ -9,21 +9,16 @@ import numpy as np
 import xarray as xr
 from numpy.typing import NDArray
 
-from skysift import schema
-from skysift.analysis.elementwise import elementwise
+from skysift.analysis.elementwise import LABEL, aligned, check_real, elementwise, refusing
 from skysift.blocks.arrays import unmasked
 from skysift.blocks.cube import Cube
+from skysift.blocks.drivers import Driver
 from skysift.blocks.grid import Block
 from skysift.blocks.passes import CubePass, Maps, Summary
-from skysift.blocks.scheduling import execute
 from skysift.blocks.source import Source
-from skysift.blocks.tasks import Sink
-from skysift.errors import InputError
 from skysift.kernels.likelihood import negative_log_likelihood
-from skysift.kernels.pixels import BadPixel, Pixels
+from skysift.kernels.pixels import Pixels
 from skysift.options import Option, checked, flag, number
-
-_LABEL = "The input"
 
 
 @checked
@@ -46,8 +41,8 @@ def nll(
     source = Source.of(_labelled(counts, model))
     if not math.prod(source.arrays["counts"].shape):
         return 0.0
-    cube = Cube(_LABEL, source.arrays)
-    return float(execute(_Likelihood(cube.grid(), cube, dispersion, full), Sink(), "nll")["nll"])
+    cube = Cube(LABEL, source.arrays)
+    return float(Driver("nll")(_Likelihood(cube.grid(), cube, dispersion, full))["nll"])
 
 
 @dataclass(frozen=True, eq=False)
@@ -62,12 +57,8 @@ class _Likelihood(CubePass):
 def _of_arrays(
     dispersion: float, full: bool, counts: NDArray[Any], model: NDArray[Any], origin: dict[str, int]
 ) -> np.float64:
-    try:
+    with refusing(origin):
         return np.float64(negative_log_likelihood(Pixels(counts, model), dispersion, full))
-    except BadPixel as bad:
-        raise schema.bad_value(
-            _LABEL, bad.variable, dict(zip(origin, bad.index, strict=True)), bad.value
-        ) from None
 
 
 def _labelled(counts: Any, model: Any) -> xr.Dataset:
@@ -76,8 +67,7 @@ def _labelled(counts: Any, model: Any) -> xr.Dataset:
         a if isinstance(a, xr.DataArray) or hasattr(a, "__dask_graph__") else unmasked(a)
         for a in (counts, model)
     ]
-    if wrong := [a.dtype for a in pair if a.dtype.kind not in "buif"]:
-        raise InputError(f"The arguments must be real numbers, not {wrong[0]}. Convert them.")
+    check_real(pair)
     named = next((a.dims for a in pair if isinstance(a, xr.DataArray)), ())
     dims = [*(f"axis {axis}" for axis in range(max(a.ndim for a in pair) - len(named))), *named]
 
@@ -86,12 +76,7 @@ def _labelled(counts: Any, model: Any) -> xr.Dataset:
             return values.reset_coords(drop=True)
         return xr.DataArray(values, dims=dims[len(dims) - values.ndim :]).squeeze()
 
-    try:
-        counts, model = xr.align(*map(label, pair), join="exact", copy=False)
-    except ValueError as error:
-        raise InputError(
-            f"The arguments are on different grids ({error}). Give them the same coordinates."
-        ) from None
+    counts, model = aligned(*map(label, pair))
     wide = (
         counts.variable.set_dims({**model.sizes, **counts.sizes})
         if set(model.dims) - set(counts.dims)

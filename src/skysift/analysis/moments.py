@@ -96,7 +96,7 @@ def moments(
     }
     job = Job("moments", VERSION, options, space.coords_of(conditions), mass.arrays, source.origins)
     return job.run(
-        lambda summarise: [statistics_pass(mass, tally, conditions, summarise if output else None)],
+        lambda driver: [statistics_pass(mass, tally, conditions, driver if output else None)],
         output,
         overwrite,
     )

@@ -17,7 +17,8 @@ from skysift.blocks.study import Study, analyse
 from skysift.blocks.windows import Piece, Window, with_margin
 from skysift.errors import OptionError
 from skysift.kernels import haar
-from skysift.kernels.pixels import Floats, Pixels
+from skysift.kernels.pixels import Pixels
+from skysift.kernels.types import Floats
 from skysift.options import Alpha, Bands, Option, Output, Overwrite, SumBands, SumTime, checked, flag, whole
 from skysift.schema import Variable
 from skysift.sky.edges import Edges

@@ -10,14 +10,15 @@ from numpy.typing import NDArray
 from skysift import schema
 from skysift.blocks.arrays import Broadcast, Constant, Derived
 from skysift.blocks.cube import Cube
+from skysift.blocks.drivers import Driver
 from skysift.blocks.grid import Block
-from skysift.blocks.jobs import Summarise
 from skysift.blocks.passes import CubePass, Maps, Summary
 from skysift.blocks.source import Source
 from skysift.errors import InputError
 from skysift.formats.axes import Axis
 from skysift.formats.psf import Spread, read_psf
-from skysift.kernels.pixels import Floats, Pixels
+from skysift.kernels.pixels import Pixels
+from skysift.kernels.types import Floats
 from skysift.store.arrays import Cache, Region
 
 
@@ -27,7 +28,7 @@ def cube_psf(source: Source, psf: Any, index: float) -> Spread:
     return read_psf(psf, source.coords, bands, index)
 
 
-def band_psf(source: Source, cube: Cube, spread: Spread, index: float, summarise: Summarise) -> Spread:
+def band_psf(source: Source, cube: Cube, spread: Spread, index: float, driver: Driver) -> Spread:
     """The PSF of each band that is in use, or that of their sum."""
     if len(spread) == 1:
         return spread
@@ -35,7 +36,7 @@ def band_psf(source: Source, cube: Cube, spread: Spread, index: float, summarise
     if "energy" not in cube.summed:
         return spread.chosen(rows)
     exposed = dataclasses.replace(exposure_cube(cube), summed=())
-    totals = summarise(_BandTotals(exposed.grid(), exposed))
+    totals = driver(_BandTotals(exposed.grid(), exposed))
     shares = spectrum(source, cube, index) * [totals[str(band)] for band in range(len(rows))]
     return spread.chosen((shares if shares.any() else shares + 1)[None] @ rows)
 
@@ -76,7 +77,7 @@ def exposure_cube(cube: Cube) -> Cube:
 class _WhereModelled(Derived):
     def read(self, region: Region, cache: Cache) -> NDArray[Any]:
         exposure, model = (array.aligned(region, self.dims, cache) for array in self.inputs)
-        shape = [part.stop - part.start for part in self.slices(region)]
+        shape = self.shape_of(region)
         return np.broadcast_to(np.where(model == model, exposure, np.nan), shape)
 
 

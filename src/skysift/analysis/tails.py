@@ -6,14 +6,14 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from skysift import schema
-from skysift.analysis.elementwise import elementwise
+from skysift.analysis.elementwise import elementwise, offset, refusing
 from skysift.errors import InputError
 from skysift.kernels import skellam
 from skysift.kernels.pixel_test import log_cut
-from skysift.kernels.pixels import MODEL_NOISE, BadPixel, Pixels
+from skysift.kernels.pixels import MODEL_NOISE, Pixels
 from skysift.kernels.poisson import log_tail
 from skysift.options import Alpha, checked
+from skysift.wording import at_place
 
 
 def log_pvalue(n: Any, lam: Any) -> Any:
@@ -57,11 +57,8 @@ def _sigma(signed_logp: NDArray[Any], origin: dict[str, int]) -> NDArray[np.floa
 
 
 def _log_pvalue(counts: NDArray[Any], model: NDArray[Any], origin: dict[str, int]) -> NDArray[np.float64]:
-    try:
+    with refusing(origin):
         return log_tail(Pixels(counts, model))
-    except BadPixel as bad:
-        place = {dim: start + i for (dim, start), i in zip(origin.items(), bad.index, strict=True)}
-        raise schema.bad_value("The input", bad.variable, place, bad.value) from None
 
 
 def _pvalue(counts: NDArray[Any], model: NDArray[Any], origin: dict[str, int]) -> NDArray[np.float64]:
@@ -86,8 +83,6 @@ def _skellam(
     for name, values, rule, bad in checks:
         if (bad := bad & (values == values)).any():
             first = np.unravel_index(np.argmax(bad), bad.shape)
-            place = ", ".join(
-                f"{dim}={start + i}" for (dim, start), i in zip(origin.items(), first, strict=True)
-            )
-            raise InputError(f"{name} must be {rule}, but is {values[first]:g}{place and ' at '}{place}.")
+            place = at_place(offset(origin, first))
+            raise InputError(f"{name} must be {rule}, but is {values[first]:g}{place}.")
     return skellam.log_tail(k, np.maximum(mean1, 0), np.maximum(mean2, 0))

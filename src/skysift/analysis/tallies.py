@@ -11,10 +11,10 @@ from numpy.typing import NDArray
 from skysift.blocks.grid import Block
 from skysift.blocks.passes import Summary
 from skysift.blocks.study import Study
-from skysift.schema import LEADING, PLURAL
+from skysift.schema import LEADING, PLURAL, SINGULAR
+from skysift.wording import first_few
 
 GROSS_RATIO = 1.5
-_NUMBER = {"time": "epoch", "energy": "band"}
 
 
 @dataclass(frozen=True)
@@ -30,7 +30,7 @@ class Planes:
         labels: dict[str, list[dict[str, Any]]] = {}
         for dim in (dim for dim in LEADING if dim in sizes):
             numbers = study.cube.bands if dim == "energy" and study.cube.bands else range(sizes[dim])
-            labels[dim] = [{_NUMBER[dim]: number} for number in numbers]
+            labels[dim] = [{SINGULAR[dim]: number} for number in numbers]
             edges = [name for name in (f"{dim}_min", f"{dim}_max") if name in study.coords]
             for name in edges or [dim]:
                 if (variable := study.coords.variables.get(name)) is not None and variable.dims == (dim,):
@@ -74,9 +74,9 @@ def totals_warnings(summary: dict[str, Any]) -> list[str]:
         totals = f"{summary['counts_total']:,} counts against {summary['model_total']:,.6g} in the model"
         return [f"The totals differ grossly: {totals}. {advice}"]
     found = []
-    for dim, name in _NUMBER.items():
+    for dim, name in SINGULAR.items():
         if numbers := [str(row[name]) for row in summary.get(PLURAL[dim], ()) if _differ(row)]:
-            listed = ", ".join(numbers[:12]) + (", …" if len(numbers) > 12 else "")
+            listed = first_few(numbers, 12)
             found.append(f"The totals of counts and model differ grossly in {name} {listed}. {advice}")
     return found
 

@@ -12,8 +12,9 @@ from skysift.blocks.passes import CubePass, Maps, Summary
 from skysift.blocks.study import Study
 from skysift.blocks.windows import Window
 from skysift.kernels.pixel_test import log_cut
-from skysift.kernels.pixels import Floats, Pixels
+from skysift.kernels.pixels import Pixels
 from skysift.kernels.poisson import log_tail
+from skysift.kernels.types import Floats
 from skysift.options import Option, choice
 from skysift.sky.lengths import Length, length
 
@@ -87,7 +88,7 @@ def find_cut(study: Study, fields: tuple[Any, ...], alpha: float, correction: st
         return alpha / 2, log_cut(alpha / 2)
     if correction == "bonferroni":
         grid, cube, _ = fields
-        level = alpha / 2 / max(study.summarise(_Count(grid, cube))["tested"], 1)
+        level = alpha / 2 / max(study.driver(_Count(grid, cube))["tested"], 1)
         return level, log_cut(level)
     return _benjamini_hochberg(study, fields, alpha)
 
@@ -128,7 +129,7 @@ def _benjamini_hochberg(study: Study, fields: tuple[Any, ...], alpha: float) -> 
     top = min(math.log(alpha / 2) + 1e-9, 0.0) if alpha < 1 else 0.0
     span = math.log(math.prod(study.cube.sizes.values())) + 1
     edges = np.r_[-np.inf, np.linspace(top - span - (alpha == 1), top, _BINS)]
-    total = study.summarise(_Histogram(*fields, edges))  # type: ignore[call-arg]
+    total = study.driver(_Histogram(*fields, edges))  # type: ignore[call-arg]
     tested, bins = max(total["tested"], 1), _sorted(total["bins"].values())
     while True:
         ranks = np.cumsum(bins[:, 0])
@@ -146,7 +147,7 @@ def _benjamini_hochberg(study: Study, fields: tuple[Any, ...], alpha: float) -> 
             np.linspace(math.nextafter(low, -math.inf), high, _BINS // len(doubtful))
             for _, low, high in bins[doubtful]
         ]
-        finer = study.summarise(_Histogram(*fields, np.unique(np.r_[(*cuts, bins[doubtful, 1])])))["bins"]  # type: ignore[call-arg]
+        finer = study.driver(_Histogram(*fields, np.unique(np.r_[(*cuts, bins[doubtful, 1])])))["bins"]  # type: ignore[call-arg]
         bins = _sorted([*bins[: doubtful[0]], *finer.values()])
 
 

@@ -19,13 +19,14 @@ from skysift.blocks.source import CubeArgument, Source
 from skysift.blocks.study import Study, analyse
 from skysift.formats.derived import OnSky
 from skysift.formats.psf import Psf, Spread
-from skysift.kernels.pixels import Floats, Pixels
+from skysift.kernels.pixels import Pixels
+from skysift.kernels.types import Floats
 from skysift.options import Bands, Option, Output, Overwrite, SumBands, SumTime, checked, number
 from skysift.schema import Variable
 from skysift.sky.image import ImageGeometry
 from skysift.sky.lengths import Length
 from skysift.sky.scales import even_metric, map_geometry
-from skysift.store.arrays import Cache
+from skysift.store.arrays import Cache, place_in
 from skysift.store.checksum import digest
 
 VERSION = 1
@@ -66,7 +67,7 @@ def ts_map(
     arguments["psf"] = f"{spread.label} {digest(spread)}"  # a changed file is another option
 
     def plan(study: Study) -> list[_TsMap]:
-        used = band_psf(source, study.unsummed, spread, index, study.summarise)
+        used = band_psf(source, study.unsummed, spread, index, study.driver)
         return [_TsMap(*SourceFit.fields(study, used, index))]
 
     return analyse("ts-map", VERSION, arguments, plan, joint=True)
@@ -159,10 +160,7 @@ class SourceFit(NearbyPass):
 
     def _planes(self, cube: Cube, block: Block, plane: tuple[int, ...], cache: Cache) -> Pixels:
         """One epoch's window, by band."""
-        one = {
-            dim: slice(part.start + i, part.start + i + 1)
-            for (dim, part), i in zip(block.region.items(), plane, strict=False)
-        }
+        one = {dim: slice(i, i + 1) for dim, i in place_in(block.region, plane).items()}
         patch = self.nearby.patch(block)
         window = cube.window(patch.window(self.leading(block, cube) | one), cache)
         return Pixels(*(np.reshape(values, (-1, *patch.sky.shape)) for values in window))  # type: ignore[arg-type]
@@ -207,7 +205,7 @@ class _TsMap(SourceFit):
                     out[name][plane] = self.nearby.patch(block).own(values)
         ts = np.nan_to_num(out["ts"], nan=-1.0)
         peak = np.unravel_index(ts.argmax(), ts.shape)
-        place = [int(part.start + i) for part, i in zip(block.region.values(), peak, strict=True)]
+        place = list(place_in(block.region, peak).values())
         best = {"ts": float(ts[peak]), "amplitude": float(out["amplitude"][peak]), "place": place}
         return {
             "tested": int((ts >= 0).sum()),

@@ -128,7 +128,7 @@ class Sum(Derived):
         super().__init__(terms, broadcast_sizes(terms), np.dtype(np.float64))
 
     def read(self, region: Region, cache: Cache) -> NDArray[Any]:
-        total = np.zeros([part.stop - part.start for part in self.slices(region)])
+        total = np.zeros(self.shape_of(region))
         for term in self.inputs:
             total += term.aligned(region, self.dims, cache)
         return total
@@ -142,7 +142,7 @@ class Broadcast(Derived):
         self.chunks = self.chunks if set(array.dims) == set(sizes) else None
 
     def read(self, region: Region, cache: Cache) -> NDArray[Any]:
-        shape = [part.stop - part.start for part in self.slices(region)]
+        shape = self.shape_of(region)
         return np.broadcast_to(self.inputs[0].aligned(region, self.dims, cache), shape)
 
 

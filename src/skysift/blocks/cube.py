@@ -2,6 +2,7 @@
 
 import contextlib
 import itertools
+import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -17,7 +18,7 @@ from skysift.blocks.source import CubeLike, Source, check_structure, missing_var
 from skysift.blocks.windows import Window
 from skysift.errors import OptionError
 from skysift.kernels.pixels import BadPixel, Pixels
-from skysift.store.arrays import Array, Cache, Region
+from skysift.store.arrays import Array, Cache, Region, extent, place_in
 
 # Which voxels each variable leaves in use.
 GATES = {
@@ -85,7 +86,7 @@ class Cube:
         try:
             yield
         except BadPixel as bad:
-            found = {dim: part.start + i for (dim, part), i in zip(region.items(), bad.index, strict=True)}
+            found = place_in(region, bad.index)
             if self.bands and "energy" in found:
                 found["energy"] = self.bands[found["energy"]]
             place = {dim: found[dim] for dim in self.arrays[bad.variable].dims if dim in found}
@@ -110,7 +111,7 @@ class Cube:
     def _slabs(self, region: Region, dims: tuple[str, ...]) -> Iterator[Region]:
         """A region extended over `dims`, which come first, in parts small enough to hold."""
         counts = self.arrays["counts"]
-        room = max(MOST_VOXELS // int(np.prod([part.stop - part.start for part in region.values()])), 1)
+        room = max(MOST_VOXELS // math.prod(extent(region)), 1)
         parts = []
         for dim in reversed(dims):
             size = counts.sizes[dim]
@@ -123,7 +124,7 @@ class Cube:
 
     def _read(self, name: str, region: Region, cache: Cache) -> NDArray[Any]:
         values = self.arrays[name].aligned(region, tuple(region), cache)
-        shape = tuple(part.stop - part.start for part in region.values())
+        shape = extent(region)
         return values if values.shape == shape else np.broadcast_to(values, shape)
 
     def _use(self, region: Region, cache: Cache) -> NDArray[np.bool_] | None:

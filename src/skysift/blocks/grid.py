@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 
 from skysift.schema import LEADING
-from skysift.store.arrays import CACHE_BYTES, Array
+from skysift.store.arrays import CACHE_BYTES, Array, extent
 from skysift.store.layout import Index
 
 FEWEST_VOXELS = 1 << 17  # below this, a block's fixed cost shows
@@ -20,7 +20,7 @@ class Block:
 
     @property
     def shape(self) -> tuple[int, ...]:
-        return tuple(part.stop - part.start for part in self.region.values())
+        return extent(self.region)
 
 
 @dataclass(frozen=True)

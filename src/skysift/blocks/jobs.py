@@ -26,7 +26,6 @@ from skysift.store.reading import StoredArray
 from skysift.store.versions import discard
 from skysift.version import __version__
 
-Summarise = Callable[[Pass], Summary]
 Plan = Callable[[Driver], Sequence[Pass]]
 """Runs any passes that must come first, and returns those that make the maps."""
 

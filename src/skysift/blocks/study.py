@@ -29,7 +29,7 @@ class Study:
     unsummed: Cube  # the same, but that Dask never takes its sums
     cube: Cube
     coords: xr.Dataset
-    summarise: Driver  # runs a pass now, for its merged summary; or with `stage`, for its maps
+    driver: Driver  # runs a pass now, for its merged summary; or with `stage`, for its maps
 
 
 def analyse(
@@ -51,7 +51,7 @@ def analyse(
     kept = schema.summed_coords(coords, ["energy"]) if form.get("joint") else coords
     job = Job(name, version, options, kept, [*cube.arrays.values(), *form.get("inputs", ())], source.origins)
     return job.run(
-        lambda summarise: plan(Study(source, cube, summed_by_dask(cube), coords, summarise)),
+        lambda driver: plan(Study(source, cube, summed_by_dask(cube), coords, driver)),
         arguments["output"],
         arguments["overwrite"],
     )

@@ -8,8 +8,9 @@ from typing import Any
 
 import click
 
-from skysift.cli.commands import COMMANDS, build
-from skysift.errors import OptionError, SkysiftError
+from skysift.cli.commands import build
+from skysift.errors import OptionError, explained
+from skysift.pipeline.commands import COMMANDS
 from skysift.version import __version__
 
 _ENDINGS = [getattr(signal, name) for name in ("SIGTERM", "SIGHUP") if hasattr(signal, name)]
@@ -46,18 +47,8 @@ def main() -> None:
     except Exception as error:
         if os.environ.get("SKYSIFT_DEBUG"):
             raise
-        click.echo(f"Error: {' '.join(_explain(error).split())}", err=True)
+        click.echo(f"Error: {' '.join(explained(error).split())}", err=True)
         sys.exit(2 if isinstance(error, OptionError) else 1)
-
-
-def _explain(error: Exception) -> str:
-    if isinstance(error, SkysiftError):
-        return str(error)
-    if isinstance(error, OSError):
-        return ": ".join(str(part) for part in (error.filename, error.strerror or error) if part)
-    if isinstance(error, MemoryError):
-        return f"Out of memory. {error} Use fewer threads (DASK_NUM_WORKERS) or smaller chunks."
-    return f"{type(error).__name__}: {error}. This is a fault in skysift; SKYSIFT_DEBUG=1 shows where."
 
 
 def _terminate(number: int, frame: Any) -> None:

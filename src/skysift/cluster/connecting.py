@@ -8,7 +8,7 @@ from typing import Any
 import dask
 
 from skysift.cluster.profiles import QUEUES, load_profile
-from skysift.errors import SkysiftError
+from skysift.errors import SkysiftError, install_command
 from skysift.options import PathLike
 
 # Each takes a profile, and is a context manager of a Client. Imported on use, since some need an extra.
@@ -54,6 +54,5 @@ def imported(name: str, kind: str) -> Any:
         if error.name not in _EXTRAS:
             raise
         raise SkysiftError(
-            f"A {kind} cluster needs {error.name}. "
-            f"From skysift's folder, run: pip install '.[{_EXTRAS[error.name]}]'"
+            f"A {kind} cluster needs {error.name}. Run: {install_command(_EXTRAS[error.name])}"
         ) from None

@@ -11,8 +11,8 @@ from typing import Any
 
 import yaml
 
-from skysift.errors import InputError, NotFoundError
-from skysift.options import PathLike
+from skysift.errors import InputError, NotFoundError, SkysiftError
+from skysift.options import PathLike, parsed
 
 _NULL, _MERGE = "tag:yaml.org,2002:null", "tag:yaml.org,2002:merge"
 
@@ -30,11 +30,9 @@ class Section(dict[str, Any]):
     def value(self, key: str, parse: Callable[[Any], Any]) -> Any:
         """`parse` raises ValueError with what it expected, as those in `options` do."""
         try:
-            return parse(self[key])
-        except (ValueError, OverflowError) as error:
-            if isinstance(error, InputError):
-                raise
-            raise self.error(key, f"{key} must be {error}, not {self[key]!r:.200}.") from None
+            return parsed(key, parse, self[key])
+        except SkysiftError as error:
+            raise self.error(key, str(error)) from None
 
     def parsed(
         self, parsers: Mapping[str, Callable[[Any], Any]], what: str, synonyms: Mapping[str, str] = {}

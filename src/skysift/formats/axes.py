@@ -10,18 +10,16 @@ from typing import Any
 import astropy.units as u
 import numpy as np
 import xarray as xr
-from numpy.typing import NDArray
 
 from skysift.errors import InputError
 from skysift.formats.hdus import Hdu, find_hdu
+from skysift.kernels.types import Floats
 from skysift.schema import SPATIAL, band_coords
 
 CREATOR = "skysift"
 _ENERGY = re.compile(r"(?i)$|.*ENER|E$|E_|LOG(10)?.?E|PI$|PHA$|CHAN|BAND")
 _TIME = re.compile(r"(?i)TIME|UTC|TT$|TAI|TDB|MJD|MET$|EPOCH")
 _SPELLINGS = {f"{prefix}eV".lower(): f"{prefix}eV" for prefix in ("", "k", "M", "G", "T", "P")}
-
-Floats = NDArray[np.float64]
 
 
 @dataclass(frozen=True, eq=False)

@@ -23,6 +23,7 @@ from skysift.sky.lengths import Length
 from skysift.sky.scales import in_degrees
 from skysift.store.folder import Folder
 from skysift.version import __version__
+from skysift.wording import in_ascii
 
 FORMATS = {".ecsv": "ascii.ecsv", ".csv": "ascii.csv", ".reg": "ds9"}
 FORMATS |= dict.fromkeys((".fits", ".fit", ".fts", ".fits.gz", ".fit.gz"), "fits") | dict.fromkeys(
@@ -84,7 +85,7 @@ def write(table: Table, output: str, overwrite: bool, size: Length, geometry: Ge
             table.meta = {"creator": creator, "summary": summary}
             for column in (column for column in table.itercols() if column.dtype.kind == "U"):
                 if form == "fits":
-                    table[column.name] = [re.sub(r"[^ -~]", "?", text) for text in column] or column
+                    table[column.name] = [in_ascii(text) for text in column] or column
                 elif form == "ascii.csv":  # a spreadsheet would run text that starts like a formula
                     table[column.name] = [
                         re.sub(r"^(?=[=@]|[+-](?![\d. ]*$))", "'", text) for text in column

@@ -17,7 +17,7 @@ from skysift.errors import InputError
 from skysift.formats.derived import Usable
 from skysift.kernels.pixels import BadPixel, Pixels
 from skysift.schema import Variable
-from skysift.store.arrays import Array, Cache
+from skysift.store.arrays import Array, Cache, place_in
 from skysift.store.reading import StoredArray
 
 
@@ -129,9 +129,7 @@ class Copy(Pass):
         try:
             self._total(values, use)
         except BadPixel as bad:
-            place = {
-                dim: part.start + i for (dim, part), i in zip(block.region.items(), bad.index, strict=True)
-            }
+            place = place_in(block.region, bad.index)
             raise schema.bad_value(self.label, bad.variable, place, bad.value) from None
         with np.errstate(invalid="ignore"):
             fine = (values >= 0) & (values % 1 == 0 if self.name == "counts" else np.isfinite(values))

@@ -87,7 +87,7 @@ class Usable(Derived):
         self._masks = len(masks)
 
     def read(self, region: Region, cache: Cache) -> NDArray[Any]:
-        use = np.ones([part.stop - part.start for part in self.slices(region)], bool)
+        use = np.ones(self.shape_of(region), bool)
         for i, array in enumerate(self.inputs):
             values = array.aligned(region, self.dims, cache)
             use &= (values != 0) & (values == values) if i < self._masks else values == 0

@@ -1,9 +1,9 @@
 """A cube or a result as one FITS file, written block by block."""
 
+import dataclasses
 import gzip
 import math
 import os
-import re
 import shutil
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -16,11 +16,10 @@ from astropy.io import fits
 
 from skysift import schema
 from skysift.blocks.arrays import Broadcast
+from skysift.blocks.drivers import Driver
 from skysift.blocks.grid import Block, fit_grid
 from skysift.blocks.passes import Maps, Pass, Summary
-from skysift.blocks.scheduling import execute
 from skysift.blocks.source import CubeLike, Source
-from skysift.blocks.tasks import Sink
 from skysift.errors import InputError
 from skysift.formats.axes import CREATOR, Axis
 from skysift.formats.single_file import writing_file
@@ -31,6 +30,7 @@ from skysift.sky.image import wcs_header
 from skysift.store.arrays import Array, Cache
 from skysift.store.reading import StoredArray
 from skysift.version import __version__
+from skysift.wording import in_ascii
 
 _BLOCK = 2880
 _FORMS = {"u1": "B", "i2": "I", "i4": "J", "i8": "K", "f4": "E", "f8": "D"}
@@ -91,13 +91,13 @@ def to_fits(
                 sky = sky if sky or geometry else list(sizes)[-2:]
                 step = _Write.of(array, sizes, partial, healpix if sky == ["cell"] else None)
                 header = step.header(primary=not file.tell())
-                names.append(_ascii(name).upper()[:60])
+                names.append(in_ascii(name).upper()[:60])
                 header["EXTNAME"] = names[-1]
                 if geometry and sky == ["y", "x"]:
                     header.update(wcs_header(geometry.wcs()))  # type: ignore[union-attr]
                     header.remove("WCSAXES", ignore_missing=True)
                 if units := source.variable_attrs[name].get("units"):
-                    header["BUNIT"] = _ascii(units)
+                    header["BUNIT"] = in_ascii(units)
                 _link_bands(header, {d: n for d, n in sizes.items() if d not in sky}, source.coords, tables)
                 _append(file, header if file.tell() else _stamped(header, source), step)
         for table in tables.values():
@@ -115,7 +115,7 @@ def _append(file: Any, header: fits.Header, step: "_Write") -> None:
     offset = start + len(header.tostring())
     file.truncate(end := offset + -(-step.size // _BLOCK) * _BLOCK)
     with dask.config.set(scheduler="threads"):  # the file is on this machine
-        summary = execute(step.at(offset), Sink(), "export")
+        summary = Driver("export")(dataclasses.replace(step, offset=offset))
     if summary["blanks"]:
         header.update(dict.fromkeys(keys, -1))  # these take the place of the blank cards
     file.write(header.tostring().encode())
@@ -154,9 +154,6 @@ class _Write(Pass):
         return _Write(
             fit_grid(sizes, [array], {dim: sizes[dim] for dim in whole}), array, f">{code}", path, healpix
         )
-
-    def at(self, offset: int) -> "_Write":
-        return _Write(self.grid, self.array, self.dtype, self.path, self.healpix, offset)
 
     @property
     def arrays(self) -> Iterable[Array]:
@@ -244,7 +241,9 @@ def _link_bands(
         band = Axis.from_coords(coords, "energy", 1)
         if axes and band.units:
             header.update(
-                E_MIN=float(coords["energy_min"]), E_MAX=float(coords["energy_max"]), EUNIT=_ascii(band.units)
+                E_MIN=float(coords["energy_min"]),
+                E_MAX=float(coords["energy_max"]),
+                EUNIT=in_ascii(band.units),
             )
         axes = axes or [band]
     if not axes:
@@ -255,7 +254,7 @@ def _link_bands(
         )
         columns, cards = [fits.Column("CHANNEL", "K", array=np.arange(len(index[0])))], {"CREATOR": CREATOR}
         for number, (axis, rows) in enumerate(zip(axes, index, strict=True), 1):
-            stem = _ascii(axis.name).upper().replace(",", "_")
+            stem = in_ascii(axis.name).upper().replace(",", "_")
             named = {
                 stem if axis.points is not None else f"{stem}_INDEX": np.arange(axis.size)
                 if axis.points is None
@@ -264,7 +263,7 @@ def _link_bands(
             if axis.low is not None and axis.high is not None:
                 stem = "E" if axis.name == "energy" else stem
                 named = {f"{stem}_MIN": axis.low, f"{stem}_MAX": axis.high}
-            units = axis.units and _ascii(axis.units)
+            units = axis.units and in_ascii(axis.units)
             columns += [fits.Column(name, "D", units, array=values[rows]) for name, values in named.items()]
             cards[f"AXCOLS{number}"] = ",".join(named)
             if axis.name == "energy" and axis.centres is not None and (axis.centres > 0).all():
@@ -281,12 +280,8 @@ def _stamped(header: fits.Header, source: Source) -> fits.Header:
     header["CREATOR"] = f"{CREATOR} {__version__}"
     for key in ("command", "options", "input"):
         if value := source.attrs.get(f"skysift_{key}"):
-            header.add_history(_ascii(f"{key}: {value}")[:2000])
+            header.add_history(in_ascii(f"{key}: {value}")[:2000])
     return header
-
-
-def _ascii(text: Any) -> str:
-    return re.sub(r"[^ -~]", "?", str(text))
 
 
 def _compress(path: str) -> None:

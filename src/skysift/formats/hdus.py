@@ -12,6 +12,7 @@ from astropy.io import fits
 
 from skysift.errors import InputError, SkysiftError
 from skysift.formats.files import InputFile
+from skysift.wording import first_few
 
 MOST_HDUS = 10_000
 _BLOCK = 2880
@@ -122,8 +123,7 @@ def find_hdu(hdus: list[Hdu], wanted: str) -> Hdu:
 
 
 def listing(hdus: list[Hdu]) -> str:
-    shown = [f"{hdu.number} {hdu.name}".strip() for hdu in hdus[:40]]
-    return ", ".join(shown) + (", …" if len(hdus) > 40 else "")
+    return first_few([f"{hdu.number} {hdu.name}".strip() for hdu in hdus], 40)
 
 
 @contextlib.contextmanager

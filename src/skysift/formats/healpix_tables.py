@@ -17,6 +17,7 @@ from skysift.errors import InputError
 from skysift.formats.files import FileArray
 from skysift.formats.hdus import Hdu
 from skysift.formats.raw import Bytes, column_values
+from skysift.kernels.types import Indices
 from skysift.sky.healpix import Cells, check_nside, disc, nside_of, numbers
 from skysift.store.arrays import Cache, Region
 
@@ -24,8 +25,6 @@ INDEX_COLUMNS = ("PIX", "PIXEL", "IPIX", "HPX", "HPXID", "HEALPIX")
 LARGEST_SPARSE_SKY = 1 << 14
 _CHANNEL = re.compile(r"(?i)(CHANNEL|ENERGY|BIN|BAND)_?(\d+)")
 _GATHER = 1 << 17  # pixels for each mapping of the file
-
-Indices = NDArray[np.int64]
 
 
 def to_nested(pixels: Any, nside: int, ring: bool) -> Indices:

@@ -10,8 +10,9 @@ from typing import Annotated, Any
 import xarray as xr
 
 from skysift.blocks.arrays import Sum
+from skysift.blocks.drivers import Driver
 from skysift.blocks.grid import tiled_grid
-from skysift.blocks.jobs import Job, Summarise
+from skysift.blocks.jobs import Job
 from skysift.errors import InputError, OptionError
 from skysift.formats.assembling import read_counts, read_like
 from skysift.formats.axes import Axis
@@ -235,7 +236,7 @@ def _model_parts(
     return parts
 
 
-def _passes(variables: dict[str, SkyMap], counts_type: Any, summarise: Summarise) -> list[Copy]:
+def _passes(variables: dict[str, SkyMap], counts_type: Any, driver: Driver) -> list[Copy]:
     arrays, labels = (
         {name: getattr(found, key) for name, found in variables.items()} for key in ("array", "label")
     )
@@ -244,5 +245,5 @@ def _passes(variables: dict[str, SkyMap], counts_type: Any, summarise: Summarise
     )
     if counts_type is None:
         for step in steps:  # a bad file is refused now, not at some later use
-            summarise(step)
+            driver(step)
     return steps

@@ -11,10 +11,11 @@ from skysift.formats.axes import Axis
 from skysift.formats.derived import Squeezed
 from skysift.formats.healpix_tables import CellArray
 from skysift.formats.maps import Layout, SkyMap
-from skysift.schema import PLURAL, show_sizes
+from skysift.schema import PLURAL
 from skysift.sky.geometry import Geometry
 from skysift.sky.healpix import HealpixGeometry, numbers
 from skysift.sky.image import ImageGeometry
+from skysift.wording import show_sizes
 
 PIXEL_TOLERANCE = 0.05  # headers that place every pixel this close differ only by rounding
 EDGE_TOLERANCE = 1e-4

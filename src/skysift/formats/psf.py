@@ -8,13 +8,13 @@ from typing import Annotated, Any
 
 import numpy as np
 import xarray as xr
-from numpy.typing import NDArray
 
 from skysift.errors import InputError, OptionError
 from skysift.formats.axes import Axis, energy_unit
 from skysift.formats.hdus import find_hdu
 from skysift.formats.maps import MapReader
 from skysift.formats.naming import expand
+from skysift.kernels.types import Floats
 from skysift.options import Option
 from skysift.sky.geometry import Geometry
 from skysift.sky.image import ImageGeometry
@@ -22,7 +22,6 @@ from skysift.sky.lengths import Length, length
 from skysift.sky.scales import in_degrees, metrics_at, pixel_degrees
 from skysift.store.arrays import Cache
 
-Floats = NDArray[np.float64]
 WIDEST = 2001  # pixels
 TABLE_CONTAINMENT = 0.99  # a gtpsf table's wings reach tens of degrees
 _SAMPLES = 2048

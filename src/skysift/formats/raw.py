@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from skysift.errors import InputError
 from skysift.formats.files import FileArray, InputFile
 from skysift.formats.hdus import Hdu
-from skysift.store.arrays import Cache, Region
+from skysift.store.arrays import Cache, Region, extent
 
 UNSEEN = -1.6375e30  # HEALPix's blank
 _BITPIX = {8: "u1", 16: ">i2", 32: ">i4", 64: ">i8", -32: ">f4", -64: ">f8"}
@@ -111,7 +111,7 @@ class ImageArray(FileArray):
     def read(self, region: Region, cache: Cache) -> NDArray[Any]:
         slices = dict(zip(self.dims, self.slices(region), strict=True))
         values = self._values.take(tuple(slices[axis] if axis else slice(0, 1) for axis in self._axes))
-        return values.reshape([part.stop - part.start for part in slices.values()])
+        return values.reshape(extent(slices))
 
 
 def image_values(hdu: Hdu, unseen: bool = False) -> Bytes | Tiles:

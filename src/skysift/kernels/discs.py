@@ -6,14 +6,12 @@ Nothing is ever subtracted, so a faint model keeps its digits beside a bright on
 from typing import Any, NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 
 from skysift.kernels.jit import helper, inline, kernel, summing
-from skysift.kernels.pixels import Floats
+from skysift.kernels.types import Floats, Indices
 
 LEAF = 16  # points
 NOWHERE = 1e3  # the coordinates of a point that is not on the sky
-Indices = NDArray[np.int64]
 
 
 @kernel

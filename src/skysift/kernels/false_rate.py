@@ -2,8 +2,9 @@
 
 import numpy as np
 
-from skysift.kernels.pixels import Floats, Pixels
+from skysift.kernels.pixels import Pixels
 from skysift.kernels.poisson import log_tail
+from skysift.kernels.types import Floats
 
 _BATCH = 1 << 15
 

@@ -8,16 +8,14 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 
 from skysift.kernels.jit import helper, inline, kernel
 from skysift.kernels.lanes import equal_bits, lowest_set_bit
 from skysift.kernels.pixel_test import log_cut
-from skysift.kernels.pixels import Floats
 from skysift.kernels.skellam import decide, quiet_limit
+from skysift.kernels.types import Floats, Indices
 
 _RUN = 512  # windows tested at a time
-Indices = NDArray[np.int64]
 
 
 class Level(NamedTuple):

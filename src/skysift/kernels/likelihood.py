@@ -15,7 +15,8 @@ import numpy as np
 
 from skysift.kernels.jit import helper, inline, kernel, summing
 from skysift.kernels.lanes import log, polynomial
-from skysift.kernels.pixels import TILE, Floats, Pixels, load_tile, nansum
+from skysift.kernels.pixels import TILE, Pixels, load_tile, nansum
+from skysift.kernels.types import Floats
 
 TALLIES = (
     "nll",  # without the pixels that have counts on a zero mean

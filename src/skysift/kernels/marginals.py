@@ -12,8 +12,7 @@ from numpy.typing import NDArray
 
 from skysift.kernels.jit import helper, kernel, summing
 from skysift.kernels.lanes import fma, prefetch
-
-Floats = NDArray[np.float64]
+from skysift.kernels.types import Floats
 
 _TILE = 1024
 _GROUP = 64  # values between requests for those of the next tile

@@ -13,11 +13,9 @@ import math
 
 import numpy as np
 from numpy.polynomial import legendre
-from numpy.typing import NDArray
 
 from skysift.kernels.jit import helper, kernel
-
-Floats = NDArray[np.float64]
+from skysift.kernels.types import Floats
 
 HIGHEST_L_ORDER = 24  # the alternating sum in `l_moment` loses about a bit an order
 _LANES = 256  # histograms that are worked on together, and stay in the cache

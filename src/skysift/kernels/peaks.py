@@ -10,11 +10,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from skysift.kernels.jit import helper, inline, kernel
-from skysift.kernels.pixels import Floats
+from skysift.kernels.types import Floats, Indices
 
 SUPPORT = 4.0  # in σ: the pixels that enter a centroid
 _FARTHEST = 1.5  # in σ: how far a centroid may move from its peak
-Indices = NDArray[np.int64]
 
 
 def highest_within(

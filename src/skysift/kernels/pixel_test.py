@@ -8,8 +8,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from skysift.kernels.jit import kernel, summing
-from skysift.kernels.pixels import TILE, Floats, Pixels, load_tile
+from skysift.kernels.pixels import TILE, Pixels, load_tile
 from skysift.kernels.poisson import signed_tails, tail_scratch
+from skysift.kernels.types import Floats
 
 TALLIES = ("tested", "excess", "deficit", "unmodelled", "counts_total", "model_total")
 _PER_DECADE = 1.0 / math.log(10.0)

@@ -11,13 +11,12 @@ from numpy.typing import NDArray
 
 from skysift.kernels.jit import helper, inline, kernel, summing
 from skysift.kernels.lanes import prefetch
+from skysift.kernels.types import Floats
 
 TILE = 1024
 _GROUP = 128
 MODEL_NOISE = -1e-4  # a model between this and 0 is interpolation noise
 _TYPES = [np.dtype(name) for name in ("f4", "f8", "i4", "i8", "i2", "u1", "u2")]
-
-Floats = NDArray[np.float64]
 
 
 class Column(NamedTuple):

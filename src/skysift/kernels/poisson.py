@@ -34,7 +34,8 @@ from skysift.kernels.coefficients import (
 )
 from skysift.kernels.jit import helper, inline, kernel
 from skysift.kernels.lanes import equal_bits, fma, log, lowest_set_bit, polynomial
-from skysift.kernels.pixels import TILE, Floats, Pixels, load_tile
+from skysift.kernels.pixels import TILE, Pixels, load_tile
+from skysift.kernels.types import Floats
 
 _SHORT, _LONG, _TEMME = 1, 2, 4
 _SWEEP = 10  # terms per trip over the packed pixels; few enough for LLVM to unroll

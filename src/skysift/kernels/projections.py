@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 
 from skysift.kernels.jit import inline, kernel
 from skysift.kernels.lanes import fma, polynomial
+from skysift.kernels.types import Floats
 
 PROJECTIONS = ("TAN", "SIN", "ARC", "STG", "ZEA", "CAR", "SFL", "AIT")
 _TAN, _SIN, _ARC, _STG, _ZEA, _CAR, _SFL, _AIT = range(len(PROJECTIONS))
@@ -22,8 +23,6 @@ _COSINE = tuple((-1) ** k / math.factorial(2 * k) for k in range(9))
 _ARC_TANGENT = tuple((-1) ** k / (2 * k + 1) for k in range(20))
 _TAN_EIGHTH = math.tan(math.pi / 8)
 _SINGULAR = 1e-4  # this near a pole, a horizon or an antipode, rounding is magnified
-
-Floats = NDArray[np.float64]
 
 
 @inline

@@ -15,7 +15,7 @@ import numpy as np
 from skysift.kernels.exponential import exp
 from skysift.kernels.jit import helper, inline, kernel
 from skysift.kernels.lanes import fma, log
-from skysift.kernels.pixels import Floats
+from skysift.kernels.types import Floats
 
 MOMENTS = ("f", "fs", "fs·ln ρ²", "gU", "gV", "gV²", "gUV")  # with g = f·s/ρ²
 

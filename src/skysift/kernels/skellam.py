@@ -17,7 +17,7 @@ import numpy as np
 from skysift.kernels.coefficients import BESSEL
 from skysift.kernels.jit import helper, inline, kernel
 from skysift.kernels.lanes import log, polynomial
-from skysift.kernels.pixels import Floats
+from skysift.kernels.types import Floats
 
 _SMALLEST = 1e-150  # the bounds raise smaller means to this, so that their product stays normal
 # Below this ln p, only the tail on the count's own side of the mean can be the small one.

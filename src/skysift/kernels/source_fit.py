@@ -8,10 +8,10 @@ from typing import Any
 
 import numpy as np
 
-from skysift.kernels.discs import LEAF, NOWHERE, Indices, Tree, copy_leaf, search
+from skysift.kernels.discs import LEAF, NOWHERE, Tree, copy_leaf, search
 from skysift.kernels.jit import helper, inline, kernel, summing
 from skysift.kernels.lanes import log
-from skysift.kernels.pixels import Floats
+from skysift.kernels.types import Floats, Indices
 
 _FAINTEST = 1e-140  # a smaller model counts as this, so that c² stays finite
 

@@ -10,10 +10,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from skysift.kernels.jit import kernel
+from skysift.kernels.types import Floats
 
 _FEW_EDGES = 16
-
-Floats = NDArray[np.float64]
 
 
 @kernel

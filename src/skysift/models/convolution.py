@@ -6,7 +6,7 @@ import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 from scipy import fft
 
-from skysift.kernels.pixels import Floats
+from skysift.kernels.types import Floats
 
 _NOISE = 1e-14  # of the brightest pixel: what an FFT cannot tell from 0
 _TRUSTED = 1e-8  # and from where it is right to seven digits

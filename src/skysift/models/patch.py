@@ -11,7 +11,8 @@ from numpy.typing import NDArray
 
 from skysift import schema
 from skysift.errors import InputError
-from skysift.kernels.pixels import Floats
+from skysift.kernels.types import Floats
+from skysift.store.arrays import extent
 
 
 @dataclass(frozen=True)
@@ -73,7 +74,7 @@ class Patch:
 
     @property
     def shape(self) -> tuple[int, ...]:
-        return tuple(part.stop - part.start for part in self.region.values())
+        return extent(self.region)
 
     @property
     def y(self) -> Floats:

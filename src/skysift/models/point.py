@@ -7,7 +7,7 @@ from typing import Any, ClassVar
 import numpy as np
 
 from skysift.errors import OptionError
-from skysift.kernels.pixels import Floats
+from skysift.kernels.types import Floats
 from skysift.models.component import Component, Parameter, Slopes, Values
 from skysift.models.located import Blob, Located
 from skysift.models.patch import Frame, Patch

@@ -14,8 +14,8 @@ import numpy as np
 from scipy.special import digamma, gammaincinv
 
 from skysift.errors import OptionError
-from skysift.kernels.pixels import Floats
 from skysift.kernels.sersic import sersic_layers
+from skysift.kernels.types import Floats
 from skysift.models.component import Parameter, Slopes, Values
 from skysift.models.located import Blob, Located
 from skysift.models.patch import Patch

@@ -14,6 +14,7 @@ from skysift.pipeline.tiles import find_tiles, merge_tables, run_tiles
 from skysift.pipeline.updating import Terms
 from skysift.pipeline.workflow import Workflow, read_workflow
 from skysift.store.claim import Claim
+from skysift.wording import first_few
 
 WorkflowFile = Annotated[PathLike, Option("The workflow's YAML file.", path, "WORKFLOW")]
 Cluster = Annotated[
@@ -96,7 +97,7 @@ def _failure(results: Results) -> dict[str, str]:
 def _error(whole: Results, by_tile: Mapping[str, Results]) -> str | None:
     parts = list(_failure(whole).values())
     if bad := [name for name, own in by_tile.items() if own.errors]:
-        names = ", ".join(bad[:_MOST_NAMED]) + (", …" if bad[_MOST_NAMED:] else "")
+        names = first_few(bad, _MOST_NAMED)
         first = _failure(by_tile[bad[0]])["error"]
         parts.append(f"{len(bad):,} of {len(by_tile):,} tiles failed ({names}). In {bad[0]}: {first}")
     return " ".join(parts) or None

@@ -5,7 +5,7 @@ import functools
 import os
 from dataclasses import dataclass, field
 
-from skysift.errors import SkysiftError
+from skysift.errors import explained
 from skysift.pipeline.making import Input, make
 from skysift.pipeline.places import Tile
 from skysift.pipeline.steps import CUBE
@@ -32,7 +32,7 @@ class Results:
         except Exception as error:
             if os.environ.get("SKYSIFT_DEBUG"):
                 raise
-            self.outcomes[name] = {"error": _explained(error)}
+            self.outcomes[name] = {"error": explained(error)}
             return
         if version is not None:
             self.versions[name] = version
@@ -59,12 +59,3 @@ def run_steps(workflow: Workflow, tile: Tile | None, terms: Terms) -> Results:
             maker = functools.partial(make, step, place, {name: results.inputs[name] for name in step.inputs})
             results.attempt(step.name, products / step.name, step.file, maker, terms)
     return results
-
-
-def _explained(error: Exception) -> str:
-    if isinstance(error, SkysiftError):
-        return str(error)
-    if isinstance(error, OSError):
-        cause = ": ".join(str(part) for part in (error.filename, error.strerror or error) if part)
-        return f"{cause.rstrip('.')}. The same command resumes."
-    return f"{type(error).__name__}: {error}. SKYSIFT_DEBUG=1 shows where."

@@ -10,7 +10,7 @@ from astropy.table import Column, Table, vstack
 from scipy.spatial import KDTree
 
 from skysift.blocks.nearby.points import chord
-from skysift.kernels.pixels import Floats
+from skysift.kernels.types import Floats
 from skysift.schema import POSITION_COLUMNS
 from skysift.sky.geometry import Geometry
 from skysift.sky.healpix import HealpixGeometry

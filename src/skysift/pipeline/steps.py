@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from skysift.cluster.yaml_file import Section, suggestion
-from skysift.errors import InputError, SkysiftError
+from skysift.errors import InputError
 from skysift.options import Option, declared, flag
 from skysift.pipeline.commands import COMMANDS, Command
 from skysift.pipeline.places import PLACEHOLDER, is_path
@@ -183,17 +183,8 @@ def _text(settings: Section, key: str, option: Option, has_tiles: bool) -> Any:
             check_placeholders(settings, key, part, has_tiles)
     text = parts if option.repeated or not parts else ",".join(parts)
     if text != []:
-        _parse(settings, key, option, text)
+        settings.value(key, lambda _: option.parse(text))
     return text
-
-
-def _parse(settings: Section, key: str, option: Option, text: Any) -> None:
-    try:
-        option.parse(text)
-    except SkysiftError as error:
-        raise settings.error(key, str(error)) from None
-    except (ValueError, OverflowError) as error:
-        raise _refusal(settings, key, str(error)) from None
 
 
 def _refusal(settings: Section, key: str, expected: str) -> InputError:
@@ -210,5 +201,5 @@ def _file(settings: Section, name: str, ending: str, output: Option) -> str:
         raise _refusal(settings, "output", f"a file's name without a folder, such as {name}{ending}")
     if not file.lower().endswith(_ENDINGS.get(ending, "")):
         raise _refusal(settings, "output", f"a name that ends in {ending}")
-    _parse(settings, "output", output, file)
+    settings.value("output", lambda _: output.parse(file))
     return file

@@ -10,15 +10,15 @@ import numpy as np
 import xarray as xr
 
 from skysift.blocks.cube import Cube
+from skysift.blocks.drivers import Driver
 from skysift.blocks.grid import Block
 from skysift.blocks.passes import Maps, OverCube, Summary
-from skysift.blocks.scheduling import execute
 from skysift.blocks.source import open_cube
-from skysift.blocks.tasks import Sink
 from skysift.errors import InputError, NotFoundError, SkysiftError
 from skysift.kernels.false_rate import rejection_chance
-from skysift.kernels.pixels import BadPixel, Floats, Pixels
+from skysift.kernels.pixels import BadPixel, Pixels
 from skysift.kernels.poisson import log_tail
+from skysift.kernels.types import Floats
 from skysift.report.pictures import MOST_PANELS, cube_of, has_model, is_cube, span_title
 from skysift.store.arrays import Cache, Region
 from skysift.store.checksum import digest
@@ -136,7 +136,7 @@ def calibrate(
     cube, coords = cube_of(dataset, bands, sum_bands, sum_time)
     count = cube.sizes.get("energy", 1)
     step = _sampling(cube, -(-count // MOST_PANELS), seed)
-    total = execute(step, Sink(), "calibration")
+    total = Driver("calibration")(step)
     observed, bins = zip(*(total[str(i)] for i in range(len(total))), strict=True)
     keys, pixels, sums = _pooled(np.hstack(bins))
     chances = np.array([rejection_chance(sums / pixels, math.log(cut)) for cut in CUTS])

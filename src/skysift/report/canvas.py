@@ -10,9 +10,9 @@ from astropy.coordinates import SkyCoord
 from astropy.wcs import WCS
 from astropy.wcs.utils import proj_plane_pixel_area, wcs_to_celestial_frame
 
-from skysift.kernels.pixels import Floats
+from skysift.kernels.types import Floats, Indices
 from skysift.report.reducing import Values, farther
-from skysift.report.tiles import CellTiles, Indices, Tiles, cap_around, flat_places, to_lonlat, to_pixel
+from skysift.report.tiles import CellTiles, Tiles, cap_around, flat_places, to_lonlat, to_pixel
 from skysift.sky.image import ImageGeometry, plain_wcs
 
 _HAMMER_WIDTH = math.degrees(4 * math.sqrt(2))  # of the whole sky, in the plane of the projection

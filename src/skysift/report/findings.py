@@ -4,6 +4,7 @@ from typing import Any
 
 from skysift.report.pictures import has_model
 from skysift.report.products import Product
+from skysift.wording import some
 
 _ORDER = ("scan", "detect", "multiscale", "ts-map", "fit")
 
@@ -15,10 +16,6 @@ def findings(products: list[Product]) -> list[str]:
     commands = [product.command for product, _ in said]
     named = [f"{p.name}: {text}" if commands.count(p.command) > 1 else text for p, text in said]
     return named or [_untested(ranked[0])]
-
-
-def _some(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'s' * (count != 1)}"
 
 
 def _chance(number: float) -> str:
@@ -35,8 +32,7 @@ def _finding(product: Product) -> str | None:
         )
         count = len(product.data)
         return (
-            f"The search found {_some(count, 'source') if count else 'no source'} that the model "
-            f"lacks{bound}."
+            f"The search found {some(count, 'source') if count else 'no source'} that the model lacks{bound}."
         )
     if not summary:
         return None
@@ -46,23 +42,23 @@ def _finding(product: Product) -> str | None:
         return _scan(summary)
     if product.command == "multiscale":
         chance = f"a true model gives at most {_chance(summary['tested'] * summary['alpha'])} on average"
-        return f"The multiscale test kept {_some(summary['kept'], 'coefficient')} as structure; {chance}."
+        return f"The multiscale test kept {some(summary['kept'], 'coefficient')} as structure; {chance}."
     if product.command == "ts-map":
         return (
             f"The TS map peaks at {summary['peak']['ts']:,.1f}, and is above 25 in "
-            f"{_some(summary['above_25'], 'pixel')}."
+            f"{some(summary['above_25'], 'pixel')}."
         )
     if product.command == "fit":
         outcome = "converged" if summary["converged"] else "did not converge"
         return (
-            f"The fit of {_some(len(summary['free']), 'parameter')} to {_some(summary['pixels'], 'pixel')} "
+            f"The fit of {some(len(summary['free']), 'parameter')} to {some(summary['pixels'], 'pixel')} "
             f"{outcome}."
         )
     return None
 
 
 def _scan(summary: dict[str, Any]) -> str:
-    tests = _some(summary["tested"], "aperture" if summary.get("radius") else "pixel")
+    tests = some(summary["tested"], "aperture" if summary.get("radius") else "pixel")
     cut = f"p < {summary['p_cut']:.2g}"
     if not summary["rejected"]:
         but = ", but the totals of counts and model differ grossly" * bool(summary.get("warnings"))

@@ -12,7 +12,7 @@ from matplotlib.image import AxesImage
 from matplotlib.patches import Ellipse
 from matplotlib.patheffects import withStroke
 
-from skysift.kernels.pixels import Floats
+from skysift.kernels.types import Floats
 from skysift.report.canvas import Canvas
 from skysift.report.pictures import with_units
 from skysift.report.reducing import Values, farther

@@ -16,13 +16,16 @@ from skysift.blocks.grid import fit_grid
 from skysift.blocks.source import Source
 from skysift.blocks.study import summed_by_dask
 from skysift.errors import InputError, OptionError
+from skysift.kernels.types import Indices
 from skysift.report.canvas import Canvas
 from skysift.report.reducing import ReduceCube, ReduceMap, Values, cube_quantity, most_extreme
 from skysift.report.scales import Kind
-from skysift.report.tiles import Indices, Tiles, tiles_of, upright
+from skysift.report.tiles import Tiles, tiles_of, upright
+from skysift.schema import SINGULAR
 from skysift.sky.geometry import Geometry, geometry_of
 from skysift.sky.lengths import Length
 from skysift.sky.scales import in_degrees, pixel_degrees
+from skysift.wording import show_sizes
 
 MOST_PANELS = 64  # more bands than that share panels
 OF_A_CUBE: dict[str, tuple[Kind, str]] = {
@@ -126,7 +129,7 @@ class Subject:
                 raise OptionError(f"{', '.join(names)} have different dimensions. Plot them one at a time.")
             sizes = {dim: first[dim] for dim in schema.in_order(first)}
         if 0 in sizes.values():
-            raise InputError(f"{source.label} {schema.show_sizes(sizes)} has no pixels. Select some.")
+            raise InputError(f"{source.label} {show_sizes(sizes)} has no pixels. Select some.")
         geometry = geometry_of(coords)
         whole = geometry is not None and set(geometry.sizes) <= set(sizes)
         return Subject(names, source, cube, coords, sizes, geometry if whole else None)
@@ -280,7 +283,7 @@ def span_title(coords: xr.Dataset, dim: str, positions: range | None) -> str:
     """Such as '1–3.16 GeV', for some positions along a dimension, or for what is left of it after a sum."""
     names = [f"{dim}_{end}" for end in ("min", "max")]
     names = names if all(name in coords for name in names) else [dim, dim]
-    word = {"energy": "band", "time": "epoch"}.get(dim, dim)
+    word = SINGULAR.get(dim, dim)
     if names[0] not in coords or coords[names[0]].ndim != (positions is not None):
         return f"{word} {'–'.join(map(str, sorted({positions[0], positions[-1]})))}" if positions else ""
     values = [

@@ -10,11 +10,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from skysift.blocks.cube import Cube
+from skysift.blocks.drivers import Driver
 from skysift.blocks.grid import Block
 from skysift.blocks.passes import Maps, Pass, Summary
-from skysift.blocks.scheduling import execute
-from skysift.blocks.tasks import Sink
-from skysift.report.tiles import Indices, Tiles, bin_axis
+from skysift.kernels.types import Indices
+from skysift.report.tiles import Tiles, bin_axis
 from skysift.store.arrays import Array, Cache
 
 Values = NDArray[np.float32]
@@ -88,7 +88,7 @@ class Reduce(Pass):
 
     def reduced(self) -> tuple[Values, Values]:
         """The tiles, as (layer, panel, tile), and the points, as (layer, point), over all panels."""
-        total = execute(self, Sink(), "plot")
+        total = Driver("plot")(self)
         depth, blank = len(next(iter(total["points"].values()))), 0 if self.sums else np.nan
         panels = [-(-self.grid.sizes[dim] // group) for dim, group in self.groups.items()]
         tiles = np.full((depth, *panels, *self.tiles.shape), blank, np.float32)

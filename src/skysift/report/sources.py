@@ -14,9 +14,9 @@ from astropy.table import Table
 
 from skysift.errors import InputError, NotFoundError
 from skysift.formats.catalogues import FORMATS, read_known
-from skysift.kernels.pixels import Floats
+from skysift.kernels.types import Floats, Indices
 from skysift.report.canvas import Canvas
-from skysift.report.tiles import CellTiles, Indices, Tiles, cell_places, flat_places, to_pixel
+from skysift.report.tiles import CellTiles, Tiles, cell_places, flat_places, to_pixel
 from skysift.sky.scales import pixel_degrees
 from skysift.store.folder import Folder
 

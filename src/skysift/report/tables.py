@@ -9,10 +9,11 @@ import numpy as np
 
 from skysift.report.pictures import span_title
 from skysift.report.products import Product
+from skysift.schema import ANGLE_COLUMNS, DECIMALS, SINGULAR
+from skysift.wording import number_text
 
 MOST_ROWS = 1000
-_DECIMALS = {"x": 2, "y": 2} | dict.fromkeys(("ra", "dec", "glon", "glat"), 4)
-_FIRST = ("match_name", "name", "significance", "ra", "dec", "glon", "glat")
+_FIRST = ("match_name", "name", "significance", *ANGLE_COLUMNS)
 _TALLIES = ("rejected", "excess", "deficit", "unmodelled", "expected_false", "tested", "masked")
 
 
@@ -38,10 +39,10 @@ def cell(value: Any, decimals: int | None = None) -> Cell:
     if isinstance(value, bool):
         return Cell("yes" if value else "no")
     if isinstance(value, int):
-        return Cell(f"{value:,}", value)
+        return Cell(number_text(value), value)
     if isinstance(value, float):
-        form = f".{decimals}f" if decimals else ",.1f" if 1e3 <= abs(value) < 1e15 else ".4g"
-        return Cell(format(value, form).replace("inf", "∞"), min(max(value, -1e308), 1e308))
+        text = f"{value:.{decimals}f}" if decimals else number_text(value)
+        return Cell(text.replace("inf", "∞"), min(max(value, -1e308), 1e308))
     return Cell(", ".join(cell(part).text for part in value) if isinstance(value, list) else str(value))
 
 
@@ -69,7 +70,7 @@ def band_tables(product: Product) -> list[Listing]:
     columns = [*(name for name in _TALLIES if name in summary), "counts_total", "model_total"]
     coords = product.data.coords.to_dataset()
     tables: list[Listing] = []
-    for dim, word in (("energy", "band"), ("time", "epoch")):
+    for dim, word in reversed(SINGULAR.items()):
         rows = [
             (Cell(span_title(coords, dim, range(i, i + 1)), i), row)
             for i, row in enumerate(summary[f"{word}s"])
@@ -93,7 +94,7 @@ def source_table(product: Product) -> Listing:
     )
     header = [name + (f" ({table[name].unit})" if table[name].unit else "") for name in names]
     rows = [
-        [cell(i), *(cell(row[name], _DECIMALS.get(name)) for name in names)]
+        [cell(i), *(cell(row[name], DECIMALS.get(name)) for name in names)]
         for i, row in enumerate(table[:MOST_ROWS], 1)
     ]
     note = f"The first {MOST_ROWS:,} of {len(table):,} rows." * (len(table) > MOST_ROWS)

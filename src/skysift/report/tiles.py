@@ -11,12 +11,11 @@ from astropy.wcs import WCS
 from astropy_healpix import lonlat_to_healpix
 from numpy.typing import NDArray
 
-from skysift.kernels.pixels import Floats
+from skysift.kernels.types import Floats, Indices
 from skysift.sky.geometry import Geometry, geometry_of
 from skysift.sky.healpix import HealpixGeometry
 from skysift.sky.image import ImageGeometry
 
-Indices = NDArray[np.int64]
 _SAMPLED_CELLS = 50_000
 
 

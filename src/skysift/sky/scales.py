@@ -6,16 +6,14 @@ from typing import Any
 import numpy as np
 import xarray as xr
 from astropy.wcs.utils import proj_plane_pixel_area
-from numpy.typing import NDArray
 
 from skysift.errors import InputError
-from skysift.schema import show_sizes
+from skysift.kernels.types import Floats
 from skysift.sky.geometry import Geometry, evenly_spaced, geometry_of
 from skysift.sky.healpix import HealpixGeometry, nside_of
 from skysift.sky.image import ImageGeometry
 from skysift.sky.lengths import Length
-
-Floats = NDArray[np.float64]
+from skysift.wording import show_sizes
 
 
 def map_geometry(label: str, coords: xr.Dataset, sizes: dict[str, int]) -> Geometry:

@@ -5,7 +5,7 @@ import itertools
 import math
 from abc import ABC, abstractmethod
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from functools import cached_property
 from typing import Any
 
@@ -18,6 +18,15 @@ from skysift.store.layout import Index
 
 Region = Mapping[str, slice]  # a dimension that is not named is read whole
 CACHE_BYTES = 200 << 20
+
+
+def extent(region: Region) -> tuple[int, ...]:
+    return tuple(part.stop - part.start for part in region.values())
+
+
+def place_in(region: Region, index: Iterable[Any]) -> dict[str, int]:
+    """An index within a region, as a position in the whole. A short one is of its first dimensions."""
+    return {dim: part.start + int(i) for (dim, part), i in zip(region.items(), index, strict=False)}
 
 
 class Cache:
@@ -66,6 +75,9 @@ class Array(ABC):
         return tuple(
             region.get(dim) or slice(0, size) for dim, size in zip(self.dims, self.shape, strict=True)
         )
+
+    def shape_of(self, region: Region) -> tuple[int, ...]:
+        return tuple(part.stop - part.start for part in self.slices(region))
 
     @abstractmethod
     def read(self, region: Region, cache: Cache) -> NDArray[Any]:

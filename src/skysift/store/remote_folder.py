@@ -13,7 +13,7 @@ from http import HTTPStatus
 from itertools import islice
 from typing import Any
 
-from skysift.errors import InputError, OutputError
+from skysift.errors import InputError, OutputError, install_command
 from skysift.store.folder import Folder, without_credentials
 
 REQUESTS = 32  # to one server at a time
@@ -41,7 +41,7 @@ class RemoteFolder(Folder):
         try:
             return url_to_fs(posixpath.join(self.path, key).rstrip("/"), use_listings_cache=False)
         except (ImportError, ValueError) as error:
-            hint = " From skysift's folder, run: pip install '.[s3]'" if self.path.startswith("s3") else ""
+            hint = f" Run: {install_command('s3')}" if self.path.startswith("s3") else ""
             raise InputError(f"{self} cannot be opened: {error}.{hint}") from None
 
     def _call(self, method: str, key: str, *args: Any, **options: Any) -> Any:

@@ -8,8 +8,7 @@ import xarray as xr
 from numpy.typing import ArrayLike, NDArray
 
 from skysift.errors import InputError
-
-Floats = NDArray[np.float64]
+from skysift.kernels.types import Floats
 
 _ROUNDING = 1e-4  # of a width: edges that meet may differ by the rounding of float32
 

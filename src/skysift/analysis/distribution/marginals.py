@@ -10,13 +10,13 @@ import xarray as xr
 
 from skysift.analysis.distribution.graphs import detached, in_a_tree
 from skysift.analysis.distribution.mass import Mass
-from skysift.analysis.distribution.tiling import Shape, cells, grown, shape_of, shrunk, whole
+from skysift.analysis.distribution.tiling import Shape, cells, grown, shrunk, whole
 from skysift.blocks import lazy
+from skysift.blocks.drivers import Driver
 from skysift.blocks.grid import Block, Grid
-from skysift.blocks.jobs import Summarise
 from skysift.blocks.passes import Maps, Pass, Summary
 from skysift.schema import Variable
-from skysift.store.arrays import Array, Cache, Region
+from skysift.store.arrays import Array, Cache, Region, extent
 from skysift.store.checksum import digest
 
 PART = "skysift_part"
@@ -124,21 +124,21 @@ def normaliser(mass: Mass, dims: Sequence[str]) -> xr.Variable:
     return total.where(total > (-np.inf if mass.log else 0))
 
 
-def summed_in_parts(mass: Mass, dims: Sequence[str], summarise: Summarise | None) -> Mass:
+def summed_in_parts(mass: Mass, dims: Sequence[str], driver: Driver | None) -> Mass:
     """A mass with the same marginal over `dims`: that marginal, if it is too much work for its blocks.
 
-    `summarise` is that of the stored driver, if it is in use.
+    `driver` is that of the stored driver, if it is in use.
     """
     blocks = block_grid(mass, dims)
     if len(parts := parts_grid(mass, blocks)) == 1:
         return mass
-    if summarise is None or mass.in_dask:
+    if driver is None or mass.in_dask:
         return mass.replaced_by(marginal(mass, dims))
     grid = with_parts(blocks, parts)
     sums = np.empty(grid.shape)
-    for key, values in summarise(PartialSums(grid, mass, parts, True)).items():
+    for key, values in driver(PartialSums(grid, mass, parts, True)).items():
         region = grid.block(tuple(map(int, key.split()))).region
-        sums[tuple(region.values())] = np.reshape(values, tuple(shape_of(region).values()))
+        sums[tuple(region.values())] = np.reshape(values, extent(region))
     # No chunk vouches for these, so their name must: it decides whether a block is reused.
     return mass.replaced_by(xr.Variable(dims, _added(sums, mass.log)), f"the sums {digest(sums)}")
 

@@ -11,16 +11,17 @@ import xarray as xr
 from numpy.typing import NDArray
 
 from skysift import schema
-from skysift.analysis.distribution.tiling import cells, grown, pieces, shape_of, small_pieces
+from skysift.analysis.distribution.tiling import cells, grown, pieces, sizes_of, small_pieces
 from skysift.blocks.arrays import DaskArray, MemoryArray
 from skysift.blocks.cube import GATES
 from skysift.blocks.grid import fit_grid
 from skysift.errors import InputError
 from skysift.kernels.marginals import add_logs, add_weighted
 from skysift.kernels.pixels import MODEL_NOISE
-from skysift.store.arrays import Array, Cache, Region
+from skysift.kernels.types import Floats
+from skysift.store.arrays import Array, Cache, Region, extent, place_in
+from skysift.wording import at_place
 
-Floats = NDArray[np.float64]
 Kind = Literal["amount", "log", "counts", "model", "mask", "exposure", "present"]
 
 COMPONENT = "component"
@@ -55,14 +56,14 @@ class Factor:
             return
         index = np.unravel_index(bad.argmax(), bad.shape)
         value = float(np.broadcast_to(values, bad.shape)[index])
-        found = {dim: part.start + int(i) for (dim, part), i in zip(slab.items(), index, strict=True)}
+        found = place_in(slab, index)
         place = {dim: found[dim] for dim in self.array.dims}
         if self.kind in ("counts", "model"):
             raise schema.bad_value(label, self.name, place, value)
-        where = " at " + ", ".join(f"{dim}={i}" for dim, i in place.items()) if place else ""
+
         rule = "below infinity" if self.kind == "log" else "finite and not negative"
         raise InputError(
-            f"{label}: found {value:g} in {self.name}{where}, where values must be {rule}. "
+            f"{label}: found {value:g} in {self.name}{at_place(place)}, where values must be {rule}. "
             "Mend such cells, or mask them with NaN."
         )
 
@@ -130,7 +131,7 @@ class Mass:
     def summed(self, region: Region, kept: Sequence[str], cache: Cache) -> Floats:
         """The mass in a region of all the dimensions, summed over those that are not `kept`."""
         region = {dim: region[dim] for dim in self.sizes}
-        shape = [shape_of(region)[dim] for dim in kept]
+        shape = [sizes_of(region)[dim] for dim in kept]
         sums = np.full(shape, -np.inf) if self.log else np.zeros(shape)
         aligned = np.expand_dims(
             sums.transpose([kept.index(dim) for dim in region if dim in kept]),
@@ -164,7 +165,7 @@ class Mass:
         weights = sorted(((f, read) for f, read in rest if f.kind not in _GATES), key=lambda w: w[1].size)
         for factor, read in weights:
             factor.check(self.label, read, used, slab)
-        values = np.broadcast_to(values, tuple(shape_of(slab).values()))
+        values = np.broadcast_to(values, extent(slab))
         if self.log:
             logs = sum((factor.logs(read) for factor, read in weights), np.where(used, 0.0, -np.inf))
             main.check(self.label, values, logs > -np.inf, slab)

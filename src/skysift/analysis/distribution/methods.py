@@ -8,7 +8,6 @@ from typing import Any, Self
 import numpy as np
 import xarray as xr
 
-from skysift import schema
 from skysift.analysis.distribution import inputs
 from skysift.analysis.distribution.inputs import Edges
 from skysift.analysis.distribution.marginals import marginal, normaliser
@@ -21,6 +20,7 @@ from skysift.blocks import lazy
 from skysift.blocks.source import CubeLike, Source
 from skysift.errors import InputError, OptionError
 from skysift.options import items
+from skysift.wording import show_sizes
 
 Dim = str | Sequence[str]
 
@@ -101,7 +101,7 @@ class Distribution:
         return tuple(self._space.sizes)
 
     def __repr__(self) -> str:
-        return f"<skysift.Distribution {schema.show_sizes(self.sizes)}>"
+        return f"<skysift.Distribution {show_sizes(self.sizes)}>"
 
     def p(self, *dims: Dim, given: Dims = None, density: bool = True) -> xr.DataArray:
         """p(dims | given), with the dimensions in that order: a density, or the probability of each bin."""

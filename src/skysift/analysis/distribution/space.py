@@ -9,9 +9,11 @@ import xarray as xr
 from numpy.typing import ArrayLike
 
 from skysift import schema
-from skysift.analysis.distribution.bins import Bins, Floats, bins_of, is_labelled
+from skysift.analysis.distribution.bins import Bins, bins_of, is_labelled
 from skysift.errors import InputError, OptionError
+from skysift.kernels.types import Floats
 from skysift.options import items
+from skysift.wording import show_sizes
 
 Dims = str | Sequence[str] | None
 
@@ -28,9 +30,7 @@ class Space:
         label: str, sizes: dict[str, int], coords: xr.Dataset, edges: Mapping[str, ArrayLike] | None
     ) -> "Space":
         if 0 in sizes.values():
-            raise InputError(
-                f"{label} {schema.show_sizes(sizes)} has no cells. Select a range that holds some."
-            )
+            raise InputError(f"{label} {show_sizes(sizes)} has no cells. Select a range that holds some.")
         if not isinstance(edges := {} if edges is None else edges, Mapping):
             raise OptionError("edges must be a dict from dimensions to their edges, such as {'v': v_edges}.")
         coords = coords.drop_dims([dim for dim in coords.dims if dim not in sizes])
@@ -82,8 +82,8 @@ class Space:
         """Refuse an array that does not broadcast by name. Nothing is ever aligned by dropping cells."""
         if any(self.sizes.get(dim) != size for dim, size in sizes.items()):
             raise InputError(
-                f"The grid of {name} {schema.show_sizes(sizes)} is not part of that of {self.label} "
-                f"{schema.show_sizes(self.sizes)}. Give them the same dimension names and lengths."
+                f"The grid of {name} {show_sizes(sizes)} is not part of that of {self.label} "
+                f"{show_sizes(self.sizes)}. Give them the same dimension names and lengths."
             )
         for dim in sizes:
             if (

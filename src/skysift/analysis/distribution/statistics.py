@@ -8,7 +8,6 @@ from typing import Any
 
 import numpy as np
 import xarray as xr
-from numpy.typing import NDArray
 
 from skysift.analysis.distribution.graphs import in_a_tree
 from skysift.analysis.distribution.marginals import (
@@ -20,26 +19,23 @@ from skysift.analysis.distribution.marginals import (
 )
 from skysift.analysis.distribution.mass import Mass
 from skysift.analysis.distribution.tallies import TOTAL, Tally
-from skysift.analysis.distribution.tiling import cells, grown, pieces, shape_of, small_pieces
+from skysift.analysis.distribution.tiling import cells, grown, pieces, sizes_of, small_pieces
 from skysift.blocks import lazy
 from skysift.blocks.arrays import DaskArray
+from skysift.blocks.drivers import Driver
 from skysift.blocks.grid import Block
-from skysift.blocks.jobs import Summarise
 from skysift.blocks.passes import Maps, Pass, Summary
+from skysift.kernels.types import Floats
 from skysift.schema import Variable
 from skysift.store.arrays import Array, Cache
-
-Floats = NDArray[np.float64]
 
 HELD_SUMS = 1 << 23  # a longer histogram is tallied a run of bins at a time
 _ROW = "skysift_row"
 
 
-def statistics_pass(
-    mass: Mass, tally: Tally, given: Sequence[str], summarise: Summarise | None = None
-) -> Pass:
-    """The pass that fills a tally's maps. `summarise` is that of the stored driver, if it is in use."""
-    mass = summed_in_parts(mass, [dim for dim in mass.sizes if dim in (*tally.dims, *given)], summarise)
+def statistics_pass(mass: Mass, tally: Tally, given: Sequence[str], driver: Driver | None = None) -> Pass:
+    """The pass that fills a tally's maps. `driver` is that of the stored driver, if it is in use."""
+    mass = summed_in_parts(mass, [dim for dim in mass.sizes if dim in (*tally.dims, *given)], driver)
     blocks = block_grid(mass, given, math.prod(mass.sizes[dim] for dim in tally.dims))
     parts = parts_grid(mass, blocks, tally.dims)
     if not mass.in_dask or len(parts) == 1:
@@ -57,7 +53,7 @@ class _Tallying(MassPass):
     def state(self, block: Block, cache: Cache) -> Floats:
         region, dims = self.region(block), self.tally.dims
         given = [dim for dim in block.region if dim in region]
-        most = max(HELD_SUMS // cells(shape_of({dim: region[dim] for dim in given})), 1)
+        most = max(HELD_SUMS // cells(sizes_of({dim: region[dim] for dim in given})), 1)
         bins = {dim: part for dim, part in region.items() if dim in dims}
         steps = grown({dim: self.mass.unit[dim] for dim in bins}, self.mass.sizes, most)
 

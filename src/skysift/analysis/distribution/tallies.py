@@ -9,15 +9,13 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 import numpy as np
-from numpy.typing import NDArray
 
 from skysift.analysis.distribution.bins import Bins
 from skysift.errors import OptionError
 from skysift.kernels import moments
+from skysift.kernels.types import Floats
 from skysift.schema import Variable
 from skysift.store.arrays import Region
-
-Floats = NDArray[np.float64]
 
 TOTAL = 1
 _COLUMNS = 1 << 14  # merged or finished at a time, so that NumPy's temporaries stay in the cache

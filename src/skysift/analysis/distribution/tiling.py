@@ -13,7 +13,7 @@ def cells(shape: Shape) -> int:
     return math.prod(shape.values())
 
 
-def shape_of(region: Region) -> dict[str, int]:
+def sizes_of(region: Region) -> dict[str, int]:
     return {dim: part.stop - part.start for dim, part in region.items()}
 
 
@@ -51,7 +51,7 @@ def pieces(region: Region, steps: Shape) -> Iterator[dict[str, slice]]:
 
 def small_pieces(region: Region, most: int) -> Iterator[dict[str, slice]]:
     """A region, in even parts of at most `most` cells."""
-    shape = shape_of(region)
+    shape = sizes_of(region)
     for piece in pieces(whole(shape), shrunk(shape, most)):
         yield {
             dim: slice(region[dim].start + p.start, region[dim].start + p.stop) for dim, p in piece.items()

@@ -10,11 +10,12 @@ from skysift import schema
 from skysift.analysis.exclusions import Exclude
 from skysift.analysis.fitting.excluding import without
 from skysift.analysis.fitting.output import cube_passes
-from skysift.analysis.fitting.result import FitResult, profile_intervals, state_of, summarise_now
+from skysift.analysis.fitting.result import FitResult, profile_intervals, state_of
 from skysift.analysis.fitting.solving import solve
 from skysift.analysis.fitting.verdict import summary_of
 from skysift.blocks import summaries
-from skysift.blocks.jobs import Job, Summarise
+from skysift.blocks.drivers import Driver
+from skysift.blocks.jobs import Job
 from skysift.blocks.passes import Pass
 from skysift.blocks.source import CubeArgument, Source
 from skysift.errors import OptionError
@@ -101,8 +102,8 @@ def fit(
         schema.check_disjoint(source.label, coords, dim)
     fitted = without(whole_sky, exclude or (), source, ordering)
 
-    def summarised(summarise: Summarise) -> dict[str, Any]:
-        solution = solve(fitted, summarise, likelihood != "poisson", max_iterations)
+    def summarised(driver: Driver) -> dict[str, Any]:
+        solution = solve(fitted, driver, likelihood != "poisson", max_iterations)
         summary = summary_of(solution)
         if intervals and summary["converged"]:
             ends = profile_intervals(solution.problem, summary, summary["free"], 1.0)
@@ -110,10 +111,10 @@ def fit(
         return summary
 
     if output is None:
-        return FitResult(summarised(summarise_now), source, coords, whole_sky, fitted)
+        return FitResult(summarised(Driver("fit")), source, coords, whole_sky, fitted)
 
-    def plan(counts_type: str, summarise: Summarise) -> list[Pass]:
-        summary = summarised(summarise)
+    def plan(counts_type: str, driver: Driver) -> list[Pass]:
+        summary = summarised(driver)
         return cube_passes(whole_sky, source, state_of(summary), summary, counts_type)
 
     options = {

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from skysift.kernels.pixels import Floats
+from skysift.kernels.types import Floats
 from skysift.models.located import Blob
 
 _REACH = 24  # cells around a source that its moments use

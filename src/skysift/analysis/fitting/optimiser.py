@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from skysift.analysis.fitting.problem import Point, Problem, State, label, with_value
-from skysift.kernels.pixels import Floats
+from skysift.kernels.types import Floats
 
 FLAT = 1e-11  # an eigenvalue of the Fisher correlations below this is rounding
 _SETTLED, _SETTLED_EXACT = 5e-7, 5e-9  # gains that mean 0.001σ and 0.0001σ from the optimum

@@ -12,12 +12,13 @@ from skysift import schema
 from skysift.blocks.grid import Block
 from skysift.blocks.passes import Maps, Summary
 from skysift.kernels.likelihood import TALLIES, score
-from skysift.kernels.pixels import BadPixel, Floats, Pixels
+from skysift.kernels.pixels import BadPixel, Pixels
+from skysift.kernels.types import Floats
 from skysift.models.linear import Template
 from skysift.models.observation import Piece
 from skysift.models.rendering import ModelPass
 from skysift.models.terms import terms
-from skysift.store.arrays import Cache
+from skysift.store.arrays import Cache, place_in
 
 Key = tuple[str, str]  # a component's name, and that of its parameter
 PLACES = 20  # unmodelled pixels that are named
@@ -179,5 +180,5 @@ class Scoring(ModelPass):
 
 def place_of(piece: Piece, index: Any) -> dict[str, int]:
     """A pixel's position in the input."""
-    place = {dim: part.start + int(i) for (dim, part), i in zip(piece.at.region.items(), index, strict=True)}
+    place = place_in(piece.at.region, index)
     return {dim: piece.at.frame.bands[i] if dim == "energy" else i for dim, i in place.items()}

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import xarray as xr
 
-from skysift.kernels.pixels import Floats
+from skysift.kernels.types import Floats
 from skysift.schema import LEADING
 from skysift.sky.marker import SKY
 

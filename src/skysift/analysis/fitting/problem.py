@@ -9,10 +9,10 @@ from functools import cached_property
 import numpy as np
 
 from skysift.analysis.fitting.passes import Key, Scoring
+from skysift.blocks.drivers import Driver
 from skysift.blocks.grid import Grid
-from skysift.blocks.jobs import Summarise
 from skysift.kernels.likelihood import TALLIES
-from skysift.kernels.pixels import Floats
+from skysift.kernels.types import Floats
 from skysift.models.component import Parameter, Values
 from skysift.models.linear import Linear
 from skysift.models.observation import Observation
@@ -49,7 +49,7 @@ class Point:
 class Problem:
     observation: Observation
     grid: Grid
-    summarise: Summarise
+    driver: Driver
     used: int  # pixels
     free: tuple[Key, ...]  # any dispersion comes last
 
@@ -112,7 +112,7 @@ class Problem:
         keys = tuple(key for key in self.free if key != DISPERSION)
         dispersion = state[""]["dispersion"] if "" in state else None
         exact = self.linear and dispersion is None
-        total = self.summarise(Scoring(self.grid, self.observation, state, keys, dispersion, exact))
+        total = self.driver(Scoring(self.grid, self.observation, state, keys, dispersion, exact))
         tallies, gradient = dict(zip(TALLIES, total["tallies"], strict=True)), np.array(total["gradient"])
         lower = np.reshape(total["matrices"], (2, len(keys), len(keys)))
         fisher, curvature = lower + np.tril(lower, -1).transpose(0, 2, 1)

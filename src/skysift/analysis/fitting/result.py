@@ -14,20 +14,14 @@ from skysift.analysis.fitting.output import cube_passes
 from skysift.analysis.fitting.problem import Problem, State, label
 from skysift.analysis.fitting.solving import free_keys
 from skysift.blocks import lazy
-from skysift.blocks.passes import Pass, Summary
-from skysift.blocks.scheduling import execute
+from skysift.blocks.drivers import Driver
 from skysift.blocks.source import Source
-from skysift.blocks.tasks import Sink
 from skysift.errors import InputError, OptionError
 from skysift.models.observation import Observation
 from skysift.models.rendering import drawn
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
-
-
-def summarise_now(step: Pass) -> Summary:
-    return execute(step, Sink(), "fit")
 
 
 def state_of(summary: Mapping[str, Any]) -> State:
@@ -131,7 +125,7 @@ class FitResult:
             )
         keys = free_keys(self._fitted, "dispersion" in self.free)
         used = self._summary["pixels"] + self.unmodelled
-        problem = Problem(self._fitted, self._fitted.grid(), summarise_now, used, keys)
+        problem = Problem(self._fitted, self._fitted.grid(), Driver("fit"), used, keys)
         return profile_intervals(problem, self._summary, names, sigma)
 
     def plot(self) -> "Figure":

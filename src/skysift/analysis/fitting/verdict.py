@@ -10,8 +10,9 @@ from skysift.analysis.fitting.optimiser import FLAT, newton
 from skysift.analysis.fitting.passes import Totals
 from skysift.analysis.fitting.problem import DISPERSION, label
 from skysift.analysis.fitting.solving import Solution
-from skysift.kernels.pixels import Floats
+from skysift.kernels.types import Floats
 from skysift.models.linear import Linear
+from skysift.wording import first_few, show_place
 
 _DEGENERATE = 1e8  # the factor by which the other parameters may inflate a variance
 _UNMEASURED = 1e3  # the error of a size or an amplitude, over its value, at which it is unknown
@@ -101,7 +102,7 @@ def _fluxes(solution: Solution, inverse: Floats, unseen: Floats) -> tuple[Any, A
     others = {c.name: state[c.name] for c in components if c.name not in whole and not isinstance(c, Linear)}
     sums = dict(solution.totals["model"])
     if others:
-        sums |= problem.summarise(Totals(problem.grid, problem.observation, others))["model"]
+        sums |= problem.driver(Totals(problem.grid, problem.observation, others))["model"]
     fluxes, gradients = {}, {}
     for name in (component.name for component in components):
         if name in whole:
@@ -160,12 +161,10 @@ def _warnings(solution: Solution, summary: dict[str, Any]) -> list[str]:
             "intervals."
         )
     if summary["unmodelled"]:
-        places = "; ".join(
-            ", ".join(f"{dim}={i}" for dim, i in place.items()) for place in summary["unmodelled_pixels"][:5]
-        )
+        places = first_few(list(map(show_place, summary["unmodelled_pixels"])), 5, "; ")
         found.append(
             f"{summary['unmodelled']:,} pixel(s) hold counts where every component is 0 "
-            f"({places}{'; …' * (summary['unmodelled'] > 5)}). They are left out of the fit and of nll. "
+            f"({places}). They are left out of the fit and of nll. "
             "Mask them, or add a constant."
         )
     if summary["overdispersed"]:

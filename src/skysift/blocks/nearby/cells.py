@@ -7,10 +7,10 @@ import numpy as np
 from astropy_healpix import healpix_to_xyz
 from scipy.spatial import cKDTree
 
-from skysift.blocks.nearby.patch import Indices, Neighbourhood, Patch
+from skysift.blocks.nearby.patch import Neighbourhood, Patch
 from skysift.blocks.nearby.points import PointPatch, Points, chord
 from skysift.blocks.windows import Piece, Window
-from skysift.kernels.pixels import Floats
+from skysift.kernels.types import Floats, Indices
 from skysift.sky.healpix import HealpixGeometry
 from skysift.sky.scales import in_degrees, pixel_degrees
 from skysift.store.arrays import Region

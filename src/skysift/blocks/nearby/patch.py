@@ -13,13 +13,12 @@ from skysift.blocks.cube import Cube
 from skysift.blocks.grid import MOST_VOXELS, Block, Grid
 from skysift.blocks.passes import OverCube
 from skysift.blocks.windows import Piece, Window
-from skysift.kernels.pixels import Floats
+from skysift.kernels.types import Floats, Indices
 from skysift.sky.geometry import Geometry
 from skysift.sky.lengths import Length
-from skysift.store.arrays import Region
+from skysift.store.arrays import Region, extent
 
 TOLERANCE = 1 + 1e-6  # a pixel centre on a disc's rim is inside
-Indices = NDArray[np.int64]
 
 
 class Patch(ABC):
@@ -36,7 +35,7 @@ class Patch(ABC):
         pieces = tuple(
             Piece({**leading, **piece.source}, (*whole, *piece.target)) for piece in self.sky.pieces
         )
-        return Window((*(part.stop - part.start for part in leading.values()), *self.sky.shape), pieces)
+        return Window((*extent(leading), *self.sky.shape), pieces)
 
     @abstractmethod
     def at_targets(self, plane: NDArray[Any]) -> NDArray[Any]:

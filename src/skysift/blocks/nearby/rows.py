@@ -8,11 +8,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from skysift.blocks.grid import Block
-from skysift.blocks.nearby.patch import TOLERANCE, Indices, Neighbourhood, Patch
+from skysift.blocks.nearby.patch import TOLERANCE, Neighbourhood, Patch
 from skysift.blocks.windows import with_margin
 from skysift.kernels.discs import row_sums
-from skysift.kernels.pixels import Floats
 from skysift.kernels.source_fit import fit_image
+from skysift.kernels.types import Floats, Indices
 from skysift.sky.edges import Edges
 from skysift.sky.image import ImageGeometry
 from skysift.sky.lengths import Length

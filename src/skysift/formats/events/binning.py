@@ -10,9 +10,9 @@ import numpy as np
 import xarray as xr
 
 from skysift.blocks import revising
-from skysift.blocks.drivers import Unforeseeable
+from skysift.blocks.drivers import Driver, Unforeseeable
 from skysift.blocks.grid import Block, tiled_grid
-from skysift.blocks.jobs import Job, Summarise
+from skysift.blocks.jobs import Job
 from skysift.blocks.passes import Maps, Pass, Summary
 from skysift.errors import DamageError, InputError, OptionError
 from skysift.formats.copying import Copy, copy_grid
@@ -159,7 +159,7 @@ def bin_events(
     coords |= {name: variable for axis in layout.axes for name, variable in axis.coords().items()}
     job = Job("bin", VERSION, options, xr.Dataset(coords=coords), [*files, *gti_files], origins)
 
-    def plan(summarise: Summarise) -> list[Pass]:
+    def plan(driver: Driver) -> list[Pass]:
         return [_summing(files, rules, layout, output), *_masking(layout)]
 
     return job.run(plan, output, overwrite)

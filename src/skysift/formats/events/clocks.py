@@ -10,8 +10,9 @@ from astropy.time import Time
 
 from skysift.errors import InputError
 from skysift.formats.axes import Axis
-from skysift.formats.events.tables import Column, Floats, Table
+from skysift.formats.events.tables import Column, Table
 from skysift.formats.hdus import Hdu
+from skysift.kernels.types import Floats
 from skysift.options import items
 
 MOST_EPOCHS = 1_000_000

@@ -13,7 +13,8 @@ from skysift.errors import InputError
 from skysift.formats.axes import Axis, energy_unit
 from skysift.formats.events.expressions import Expression
 from skysift.formats.events.intervals import Lookup
-from skysift.formats.events.tables import Column, Floats, Rows, Table
+from skysift.formats.events.tables import Column, Rows, Table
+from skysift.kernels.types import Floats
 
 _PI_IN_EV = ("XMM", "EROSITA")  # by TELESCOP; XMM-Newton's pipeline calls the unit CHAN
 

@@ -13,7 +13,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from skysift.errors import OptionError
-from skysift.formats.events.tables import Column, Floats, Rows, Table
+from skysift.formats.events.tables import Column, Rows, Table
+from skysift.kernels.types import Floats
 
 LONGEST, DEEPEST = 2000, 40
 

@@ -10,7 +10,7 @@ from astropy.coordinates.matrix_utilities import rotation_matrix
 from astropy.wcs import WCS
 
 from skysift.errors import InputError
-from skysift.formats.events.tables import Floats
+from skysift.kernels.types import Floats
 from skysift.sky.geometry import Geometry
 from skysift.sky.healpix import HealpixGeometry
 

@@ -9,8 +9,9 @@ import numpy as np
 from skysift.errors import InputError
 from skysift.formats.events.clocks import Clock
 from skysift.formats.events.intervals import Lookup, covered
-from skysift.formats.events.tables import Column, Floats, Rows, Table
+from skysift.formats.events.tables import Column, Rows, Table
 from skysift.formats.hdus import Hdu, find_hdu, listing
+from skysift.kernels.types import Floats
 
 _CHIP_COLUMNS = ("CCD_ID", "CCDNR", "TM_NR")  # Chandra, XMM-Newton, eROSITA
 

@@ -21,11 +21,12 @@ from skysift.formats.files import Scratch
 from skysift.formats.maps import Layout, MapReader
 from skysift.formats.naming import expand
 from skysift.options import PathLike, items
-from skysift.schema import LEADING, PLURAL, show_sizes
+from skysift.schema import LEADING, PLURAL
 from skysift.sky.geometry import geometry_of
 from skysift.sky.healpix import HealpixGeometry, check_nside, disc
 from skysift.sky.image import ImageGeometry, plain_wcs
 from skysift.store.folder import Folder
+from skysift.wording import show_sizes
 
 MOST_VOXELS = 10**12
 LONGEST_SIDE = 10**7

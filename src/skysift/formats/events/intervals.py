@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from skysift.errors import OptionError
-from skysift.formats.events.tables import Floats
+from skysift.kernels.types import Floats
 from skysift.kernels.voxels import add_lookup
 
 MOST_LAYERS = 32

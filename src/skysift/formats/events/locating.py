@@ -9,8 +9,8 @@ import numpy as np
 
 from skysift.formats.events.frames import Frame, plain_projection, rotation, to_native, to_plane
 from skysift.formats.events.positions import Positions
-from skysift.formats.events.tables import Floats
 from skysift.kernels import projections
+from skysift.kernels.types import Floats
 from skysift.sky.geometry import Geometry
 from skysift.sky.healpix import HealpixGeometry
 from skysift.sky.image import ImageGeometry

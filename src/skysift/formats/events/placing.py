@@ -17,8 +17,9 @@ from skysift.formats.events.good_times import GoodTimes, TimeCut, read_good_time
 from skysift.formats.events.intervals import Bins
 from skysift.formats.events.locating import locator
 from skysift.formats.events.positions import Positions, SkyColumns
-from skysift.formats.events.tables import Floats, Rows, Table
+from skysift.formats.events.tables import Rows, Table
 from skysift.formats.events.voxel_lists import Numbering
+from skysift.kernels.types import Floats
 from skysift.sky.geometry import Geometry
 
 GTI = "--gti"  # the name of that cut, which no expression can have

@@ -11,8 +11,9 @@ from astropy.io import fits
 
 from skysift.errors import InputError
 from skysift.formats.events.frames import Frame, plain_projection, to_native, to_plane
-from skysift.formats.events.tables import Column, Floats, Rows, Table
+from skysift.formats.events.tables import Column, Rows, Table
 from skysift.formats.sky_headers import image_geometry
+from skysift.kernels.types import Floats
 from skysift.options import items
 from skysift.sky.healpix import frame_name
 

@@ -11,11 +11,11 @@ from numpy.typing import NDArray
 from skysift.errors import InputError
 from skysift.formats.hdus import Hdu, find_hdu, listing
 from skysift.formats.raw import Bytes, Scaling, column_values
+from skysift.kernels.types import Floats
+from skysift.wording import first_few
 
 BATCH = 1 << 15  # rows whose working arrays stay in the CPU's cache
 _BATCH_BYTES = 8 << 20
-
-Floats = NDArray[np.float64]
 
 
 @dataclass(frozen=True)
@@ -96,8 +96,7 @@ class Table:
         return column
 
     def offer(self) -> str:
-        names = self.hdu.columns
-        return f"Its columns are {', '.join(names[:60])}{', …' * (len(names) > 60)}."
+        return f"Its columns are {first_few(self.hdu.columns, 60)}."
 
     def column(self, number: int) -> Column:
         if number not in self._columns:

@@ -16,8 +16,8 @@ from numpy.typing import NDArray
 
 from skysift.blocks.grid import Grid
 from skysift.errors import DamageError, OutputError
-from skysift.formats.events.tables import Floats
 from skysift.formats.files import Scratch
+from skysift.kernels.types import Floats
 from skysift.kernels.voxels import add_axis, count_voxels
 from skysift.store.arrays import Cache, ChunkedArray, regular_edges
 from skysift.store.checksum import digest, trailer
