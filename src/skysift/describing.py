@@ -22,7 +22,7 @@ def info(store: Annotated[PathLike, Option("A cube or a result.", path, "STORE")
     described: dict[str, Any] = {
         "path": source.label,
         "written_by_skysift": is_ours(source.origins[0]),
-        "sizes": {dim: size for array in source.arrays.values() for dim, size in array.sizes.items()},
+        "sizes": source.sizes,
         "sky": geometry.describe() if geometry else "no sky coordinates",
         "variables": {
             name: {

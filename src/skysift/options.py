@@ -19,6 +19,8 @@ P = ParamSpec("P")
 R = TypeVar("R")
 PathLike = str | os.PathLike[str]
 
+A_PATH = r"(?s)(?P<path>.*)"
+
 
 @dataclass(frozen=True)
 class Option:
@@ -27,6 +29,7 @@ class Option:
     metavar: str | None = None
     named: bool = False  # an --option on the command line, though Python takes it by position
     repeated: bool = False  # the command line takes it many times, and passes a list
+    paths: str | None = None  # matches a value that names an input file, which is then its group `path`
 
 
 def declared(function: Callable[..., Any]) -> dict[str, tuple[inspect.Parameter, Option]]:
@@ -166,3 +169,13 @@ SumBands = Annotated[bool, Option("Sum the bands first.", flag)]
 SumTime = Annotated[bool, Option("Sum the epochs first.", flag)]
 Output = Annotated[PathLike | None, Option("Where to store the result: a path or a URL.", _store_path, "OUT")]
 Overwrite = Annotated[bool, Option("Replace another result, once this one is whole.", flag)]
+
+
+Ordering = Annotated[
+    str | None,
+    Option(
+        "The order of HEALPix maps that do not state theirs; none for a plain image.",
+        lambda v: choice("ring", "nested", "none")(re.sub(r"(?i)^nest$", "nested", str(v))),
+        "ring|nested",
+    ),
+]

@@ -1,1 +1,4 @@
 __version__ = "0.1.0"
+
+
+CREATOR = "skysift"  # as our files name it

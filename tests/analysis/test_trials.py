@@ -9,7 +9,7 @@ from scipy.stats import false_discovery_control, norm, poisson
 from skies import SKIES, distances, galactic_centre, sky_cube
 
 import skysift
-from skysift.analysis import trials
+from skysift.analysis import corrections
 
 
 def brute_force(cube, within):
@@ -80,7 +80,7 @@ def test_a_faint_model_keeps_its_digits_beside_a_bright_one(name):
 @pytest.mark.parametrize("alpha", [1e-9, 0.05, 0.6, 1])
 @pytest.mark.parametrize(("flat", "radius"), [(False, None), (True, None), (False, "1px")])
 def test_fdr_equals_scipys(alpha, flat, radius, monkeypatch, small_blocks):
-    monkeypatch.setattr(trials, "_BINS", 128)  # so that the bins must be refined, perhaps twice
+    monkeypatch.setattr(corrections, "_BINS", 128)  # so that the bins must be refined, perhaps twice
     cube = make_cube((3, 60, 70), level=20, masked=True)
     cube["model"] = 0 * cube.model + 30 if flat else cube.model  # then many p are tied
     cube.model[0, :2] = 0

@@ -11,7 +11,7 @@ from cluster.results import assert_same, counted, midway, records
 import skysift
 from skysift import DamageError, OutputError
 from skysift.store.folder import Folder
-from skysift.store.remote_folder import in_parallel
+from skysift.store.threads import in_parallel
 
 
 def test_s3_gives_the_result_of_a_disk_even_if_the_server_restarts(minio, bucket, survey, tmp_path):

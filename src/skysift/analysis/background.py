@@ -10,8 +10,9 @@ from typing import Annotated, Any
 import numpy as np
 import xarray as xr
 
-from skysift.analysis.exclusions import Exclude, exclusion_map
+from skysift.analysis.exclusions import Exclude, exclusion_map, recorded
 from skysift.analysis.trials import Trials
+from skysift.blocks.arrays import Usable
 from skysift.blocks.cube import Cube
 from skysift.blocks.grid import Block
 from skysift.blocks.nearby.choosing import for_discs, widest_on_grid
@@ -21,14 +22,13 @@ from skysift.blocks.source import CubeArgument, Source
 from skysift.blocks.study import Clean, Study, analyse, summed_by_dask
 from skysift.errors import InputError, OptionError
 from skysift.formats.copying import Copy, copy_passes, with_counts_type
-from skysift.formats.derived import Usable
-from skysift.formats.ingest import Ordering
 from skysift.kernels.pixels import Pixels
 from skysift.kernels.poisson import log_tail
 from skysift.kernels.types import Floats
 from skysift.options import (
     Bands,
     Option,
+    Ordering,
     Output,
     Overwrite,
     SumBands,
@@ -91,7 +91,7 @@ def background(
     arguments = dict(locals())
     arguments["cube"] = source = Source.of(cube)
     excluded = [exclusion_map(part, source, ordering) for part in exclude or () if "counts" in source.arrays]
-    arguments["exclude"] = [part if isinstance(part, str) else "an array" for part in exclude or ()]
+    arguments["exclude"] = recorded(exclude)
 
     def run(counts_type: str) -> xr.Dataset:
         def plan(study: Study) -> list[Pass]:
@@ -148,10 +148,7 @@ def _estimate(study: Study, windows: _Windows, excluded: list[Array]) -> "_Estim
     )
 
     def without(sources: list[Array]) -> _Estimate:
-        masks = [cube.arrays["mask"]] if "mask" in cube.arrays else []
-        left_out = [*map(cube.on_bands, excluded), *sources]
-        free = {"mask": Usable(masks, left_out)} if left_out else {}
-        sample, all_epochs = dataclasses.replace(cube, arrays=cube.arrays | free), None
+        sample, all_epochs = cube.without([*map(cube.on_bands, excluded), *sources]), None
         if windows.centre is None:
             summed = summed_by_dask(dataclasses.replace(sample, summed=("time", *sample.summed)))
             all_epochs = Cube(cube.label, driver.stage(Clean(summed.grid(), summed)))
@@ -177,7 +174,7 @@ def _copies(study: Study, counts_type: str | None) -> list[Copy]:
         for name, array in cube.arrays.items()
         if name != "model" and not set(cube.summed) & {*array.dims, *["time"] * (name == "exposure")}
     }
-    units = study.source.variable_attrs.get("exposure", {}).get("units")
+    units = study.source.units("exposure")
     return copy_passes(arrays, dict.fromkeys(arrays, cube.label), units, counts_type)
 
 

@@ -10,33 +10,43 @@ import numpy as np
 from astropy.table import Table
 from scipy.special import erfc
 
+from skysift.analysis.corrections import Correction, find_cut
+from skysift.analysis.peak_search import PeakSearch, at_least, by_pixels
 from skysift.analysis.source_table import source_table
-from skysift.analysis.spectra import band_psf, cube_psf
 from skysift.analysis.tails import to_sigma
-from skysift.analysis.trials import Correction, Radius, Trials, find_cut
-from skysift.analysis.ts_map import Index, SourceFit
+from skysift.analysis.trials import Radius, Trials
+from skysift.analysis.ts_map import SourceFit, SpectralIndex
 from skysift.blocks.grid import Block
 from skysift.blocks.nearby.choosing import for_discs
-from skysift.blocks.nearby.patch import TOLERANCE, NearbyPass
-from skysift.blocks.nearby.points import chord
+from skysift.blocks.nearby.patch import NearbyPass
 from skysift.blocks.passes import Maps, Summary
 from skysift.blocks.source import CubeArgument
-from skysift.blocks.study import observe
+from skysift.blocks.study import study_of
 from skysift.errors import InputError, OptionError
-from skysift.formats import catalogues
-from skysift.formats.derived import OnSky
+from skysift.formats import catalogues, source_files
 from skysift.formats.psf import Psf
 from skysift.formats.single_file import check_replaceable
-from skysift.kernels.peaks import SUPPORT, centroids, highest_within
 from skysift.kernels.pixels import Pixels
 from skysift.kernels.poisson import log_tail
 from skysift.kernels.types import Floats
-from skysift.options import Alpha, Bands, Option, Overwrite, PathLike, SumBands, SumTime, checked, number
-from skysift.sky.geometry import Geometry, sky_of
+from skysift.models.spectra import band_psf, cube_psf
+from skysift.options import (
+    A_PATH,
+    Alpha,
+    Bands,
+    Option,
+    Overwrite,
+    PathLike,
+    SumBands,
+    SumTime,
+    checked,
+    number,
+)
+from skysift.sky.geometry import sky_of
 from skysift.sky.image import ImageGeometry
 from skysift.sky.lengths import Length, length
-from skysift.sky.scales import in_degrees, map_geometry, pixel_degrees
-from skysift.store.arrays import Cache, place_in
+from skysift.sky.scales import in_degrees, map_geometry
+from skysift.store.arrays import Cache
 
 MOST_SOURCES = 2_000_000
 
@@ -55,15 +65,17 @@ def detect(
     separation: Annotated[
         Any, Option("Keep only the highest peak within this distance.", length, "R")
     ] = None,
-    index: Index = 2.0,
+    index: SpectralIndex = 2.0,
     bands: Bands = None,
     sum_bands: SumBands = False,
     sum_time: SumTime = False,
     match: Annotated[
-        Any, Option("Add the nearest source of this catalogue.", lambda table: table, "CATALOGUE")
+        Any,
+        Option("Add the nearest source of this catalogue.", lambda table: table, "CATALOGUE", paths=A_PATH),
     ] = None,
     output: Annotated[
-        PathLike | None, Option("The table: .ecsv, .fits, .csv, .vot or .reg.", catalogues.table_path, "FILE")
+        PathLike | None,
+        Option("The table: .ecsv, .fits, .csv, .vot or .reg.", source_files.table_path, "FILE"),
     ] = None,
     overwrite: Overwrite = False,
 ) -> Table:
@@ -85,7 +97,7 @@ def detect(
         raise OptionError(
             "With --radius the threshold is --alpha and --correction; with --psf it is --min-ts."
         )
-    study = observe("detect", arguments | {"sum_bands": sum_bands or psf is None})
+    study = study_of("detect", arguments | {"sum_bands": sum_bands or psf is None})
     geometry = map_geometry(study.cube.label, study.coords, study.cube.sizes)
     known = None
     if match is not None:
@@ -96,10 +108,10 @@ def detect(
 
     step: _Apertures | _Fits
     if psf is None:
-        if isinstance(geometry, ImageGeometry) and radius.in_pixels and OnSky.is_needed(geometry):
+        if isinstance(geometry, ImageGeometry) and radius.in_pixels and geometry.has_rim():
             radius = Length(in_degrees(radius, geometry), False)  # the grid does not join the sky's rims
         level, cut = find_cut(study, Trials.fields(study, radius), alpha, correction)
-        search = _Search.of(geometry, separation or radius * 2, radius * (1 / 1.5))
+        search = PeakSearch.of(geometry, separation or radius * 2, radius * (1 / 1.5))
         nearby = for_discs(geometry, radius, search.halo)
         step = _Apertures(nearby.grid(study.cube), study.cube, nearby, search, cut)
         threshold, chance = {"alpha": alpha, "correction": correction, "p_cut": level}, level
@@ -108,89 +120,22 @@ def detect(
             study.source, study.unsummed, cube_psf(study.source, psf, index), index, study.driver
         )
         core = spread.containment(0.68)
-        search = _Search.of(geometry, separation or _at_least(core, 1.5, geometry), core * (1 / 1.5))
-        step = _Fits(*SourceFit.fields(study, spread, index, search.halo), search, min_ts, core)  # type: ignore[call-arg]
+        search = PeakSearch.of(geometry, separation or at_least(core, 1.5, geometry), core * (1 / 1.5))
+        step = _Fits(*SourceFit.fields(study, spread, index, search.halo), search, min_ts, core)
         threshold, chance = {"min_ts": min_ts}, float(erfc(math.sqrt(min_ts / 2))) / 2
     found = study.driver(step)
     found["columns"] = ["counts", "model", "significance", *step.columns]
 
     table = source_table(
-        found, geometry, study.coords, step.grid.dims, _by_pixels(step), getattr(step, "flux_units", None)
+        found, geometry, study.coords, step.grid.dims, by_pixels(step), getattr(step, "flux_units", None)
     )
     if known is not None:
         catalogues.add_matches(table, known)
     counted = {"sources": len(table), "tested": found["tested"], "expected_false": found["tested"] * chance}
     table.meta["summary"] = {**counted, **threshold, "separation": str(search.separation)}
     if output is not None:
-        catalogues.write(table, os.fspath(output), overwrite, search.separation * 0.5, geometry)
+        source_files.write(table, os.fspath(output), overwrite, search.separation * 0.5, geometry)
     return table
-
-
-def _by_pixels(step: NearbyPass) -> bool:
-    return bool(step.nearby.halo and step.nearby.halo.in_pixels)
-
-
-def _at_least(size: Length, pixels: float, geometry: Geometry) -> Length:
-    return Length(
-        max(size.value, pixels if size.in_pixels else in_degrees(Length(pixels, True), geometry)),
-        size.in_pixels,
-    )
-
-
-@dataclass(frozen=True)
-class _Search:
-    separation: Length
-    sigma: Length  # of the window in which a position is refined
-    pixel_degrees: float
-
-    @staticmethod
-    def of(geometry: Geometry, separation: Length, sigma: Length) -> "_Search":
-        if not separation.in_pixels:
-            in_degrees(separation, geometry)  # which refuses a cube with no sky
-        return _Search(separation, _at_least(sigma, 1, geometry), pixel_degrees(geometry) or 1.0)
-
-    def size(self, size: Length, in_pixels: bool) -> float:
-        return size.value * self.pixel_degrees ** (size.in_pixels - in_pixels)
-
-    @property
-    def halo(self) -> Length:
-        unit = self.separation.in_pixels
-        return Length(max(self.separation.value, SUPPORT * self.size(self.sigma, unit)) * TOLERANCE, unit)
-
-    def rows(
-        self,
-        step: NearbyPass,
-        block: Block,
-        plane: tuple[int, ...],
-        pixels: Pixels,
-        heights: Floats,
-        columns: dict[str, Floats],
-    ) -> Summary:
-        """The block's sources in one plane. `heights` is NaN at the targets below the threshold."""
-        patch, in_pixels = step.nearby.patch(block), _by_pixels(step)
-        above = np.flatnonzero(heights == heights)
-        if not above.size:
-            return {}
-        places = patch.at_targets(np.arange(pixels.counts.size).reshape(pixels.counts.shape)).ravel()[above]
-        positions, numbers = patch.positions(places, in_pixels), patch.pixels(places)
-        separation, sigma = (self.size(size, in_pixels) for size in (self.separation * TOLERANCE, self.sigma))
-        # In float32, blocks that add in another order still agree on which pixel is higher.
-        with np.errstate(over="ignore"):
-            rounded = heights.ravel()[above].astype(np.float32)
-        peaks = highest_within(positions, rounded, numbers, separation if in_pixels else chord(separation))
-        peaks = peaks[
-            np.isin(above[peaks], patch.own(np.arange(heights.size).reshape(heights.shape)), kind="table")
-        ]
-        if not peaks.size:
-            return {}
-        near = patch.around(places[peaks])
-        counts, model = (values.ravel()[near] for values in (pixels.counts, pixels.model))
-        width = sigma if in_pixels else chord(min(sigma, 30))
-        refined, errors = centroids(positions[peaks], patch.positions(near, in_pixels), counts, model, width)
-        found = {"pixel": numbers[peaks], "position": refined, "error": errors}
-        found |= {dim: np.full(len(peaks), i) for dim, i in place_in(block.region, plane).items()}
-        found |= {name: values.ravel()[above[peaks]] for name, values in columns.items()}
-        return {name: values.tolist() for name, values in found.items()}
 
 
 def _merge(total: Summary, part: Summary) -> Summary:
@@ -206,7 +151,7 @@ def _merge(total: Summary, part: Summary) -> Summary:
 
 @dataclass(frozen=True, eq=False)
 class _Apertures(NearbyPass):
-    search: _Search
+    search: PeakSearch
     cut: float
 
     columns = ("signed_logp",)
@@ -240,7 +185,7 @@ class _Apertures(NearbyPass):
 
 @dataclass(frozen=True, eq=False)
 class _Fits(SourceFit):
-    search: _Search
+    search: PeakSearch
     min_ts: float
     core: Length  # the aperture of a row's counts and model
 

@@ -3,6 +3,7 @@
 import os
 import re
 import zlib
+from collections.abc import Sequence
 from typing import Annotated, Any
 
 import numpy as np
@@ -39,8 +40,13 @@ Exclude = Annotated[
         _exclusions,
         "SRC|CUT",
         repeated=True,
+        paths=r"(?P<path>[^<>]*)",
     ),
 ]
+
+
+def recorded(exclusions: Sequence[Any] | None) -> list[str]:
+    return [part if isinstance(part, str) else "an array" for part in exclusions or ()]
 
 
 def exclusion_map(exclusion: Any, source: Source, ordering: str | None) -> Array:
@@ -84,7 +90,6 @@ class _Latitudes(ChunkedArray):
         from astropy.coordinates import SkyCoord
 
         from skysift.sky.geometry import sky_of
-        from skysift.sky.image import ImageGeometry
 
         sky, name = sky_of(coords), (cut["abs"] or cut["call"] or cut["signed"]).lower()
         grid, frame = tiled_grid(sky.sizes), "icrs" if name == "dec" else "galactic"
@@ -99,14 +104,7 @@ class _Latitudes(ChunkedArray):
         self._packed = {}
         for index in np.ndindex(grid.counts):
             block = grid.block(index)
-            if isinstance(sky, ImageGeometry):
-                rows, columns = (
-                    np.asarray(sky.rows[block.region["y"]]),
-                    np.asarray(sky.columns[block.region["x"]]),
-                )
-                lon, lat = sky.lonlat(columns[None, :], rows[:, None])
-            else:
-                lon, lat = sky.lonlat(sky.numbers(block.region["cell"]))
+            lon, lat = sky.centres(block.region)
             if sky.frame().name != frame:
                 lat = SkyCoord(lon, lat, unit="deg", frame=sky.frame()).transform_to(frame).spherical.lat.deg
             inside = beyond(lat if cut["signed"] else np.abs(lat), float(cut["degrees"]))

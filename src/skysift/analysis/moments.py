@@ -10,8 +10,8 @@ from skysift.analysis.distribution.inputs import from_cube
 from skysift.analysis.distribution.statistics import statistics_pass
 from skysift.analysis.distribution.tallies import NAMED, ORDERS, Moments, statistic
 from skysift.blocks.jobs import Job
-from skysift.blocks.source import CubeArgument, Source
-from skysift.options import Option, Output, Overwrite, checked, items
+from skysift.blocks.source import CubeArgument, Source, check_structure
+from skysift.options import Bands, Option, Output, Overwrite, checked, items
 from skysift.store.checksum import digest
 
 VERSION = 1
@@ -65,6 +65,7 @@ def moments(
     weights: Annotated[
         str | xr.DataArray | None, Option("A variable or coordinate that multiplies it.", _weights, "NAME")
     ] = None,
+    bands: Bands = None,
     output: Output = None,
     overwrite: Overwrite = False,
 ) -> xr.Dataset:
@@ -80,7 +81,12 @@ def moments(
         where there are no counts. They are lazy unless the cube is in memory.
     """
     source = Source.of(cube)
-    mass, space = from_cube(source, variable, weights)
+    if "counts" in source.arrays:
+        check_structure(source)  # before a selection hides a difference in the bands
+    chosen = None if bands is None else source.band_numbers(bands)  # type: ignore[arg-type]
+    if chosen and isinstance(weights, xr.DataArray) and weights.sizes.get("energy") == source.sizes["energy"]:
+        weights = weights.isel(energy=list(chosen))
+    mass, space = from_cube(source.on_bands(chosen) if chosen else source, variable, weights)
     space.check([of])
     conditions = space.named([d for d in schema.in_order(space.sizes) if d != of] if given is None else given)
     space.check_roles([of], conditions)
@@ -90,6 +96,7 @@ def moments(
         "given": conditions,
         "moments": list(moments),
         "variable": variable,
+        "bands": chosen and list(chosen),
         "weights": list(weights.dims) if isinstance(weights, xr.DataArray) else weights,
         # The result drops the coordinate that it was taken along, but must not outlive a change in it.
         "bins": digest(tally.bins),

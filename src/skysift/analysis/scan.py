@@ -8,8 +8,9 @@ from typing import Annotated, Any
 import numpy as np
 import xarray as xr
 
+from skysift.analysis.corrections import Correction, find_cut
 from skysift.analysis.tallies import Planes, totals_warnings
-from skysift.analysis.trials import Correction, Radius, Trials, find_cut
+from skysift.analysis.trials import Radius, Trials
 from skysift.blocks.grid import Block
 from skysift.blocks.passes import Maps, Summary
 from skysift.blocks.source import CubeArgument
@@ -58,7 +59,7 @@ def scan(
         fields = Trials.fields(study, radius)
         level, cut = find_cut(study, fields, alpha, correction)
         told = {"alpha": alpha, "correction": correction, "p_cut": level, "radius": radius and str(radius)}
-        return [PixelTest(*fields, Planes.of(study), cut, expected_false, told)]  # type: ignore[call-arg]
+        return [PixelTest(*fields, Planes.of(study), cut, expected_false, told)]
 
     return analyse("scan", VERSION, arguments, plan)
 

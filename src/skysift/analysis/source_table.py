@@ -11,6 +11,7 @@ from skysift.blocks.passes import Summary
 from skysift.sky.geometry import Geometry
 from skysift.sky.healpix import HealpixGeometry
 from skysift.sky.scales import pixel_degrees
+from skysift.sky.sphere import lonlat_of, to_pixel
 
 _MEANINGS = {
     "x": ("pix", "column, from 0"),
@@ -85,21 +86,14 @@ def source_table(
 
 
 def _positions(geometry: Geometry, pixel: Any, position: Any, in_pixels: bool) -> dict[str, Any]:
-    lon, lat = np.degrees(
-        [np.arctan2(position[:, 1], position[:, 0]), np.arctan2(position[:, 2], np.hypot(*position[:, :2].T))]
-    )
+    lon, lat = lonlat_of(position.T)
     if isinstance(geometry, HealpixGeometry):
         cells = geometry.cells
         columns = {"cell": cells.start + pixel if isinstance(cells, range) else cells[pixel]}
     else:
-        x, y = position[:, 0], position[:, 1]
-        x, y = (
-            geometry.columns.start + geometry.columns.step * x,
-            geometry.rows.start + geometry.rows.step * y,
-        )
+        x, y = geometry.in_parent(position[:, 0], position[:, 1])
         if not in_pixels and len(pixel):
-            wcs = geometry.parent_wcs()
-            x, y = wcs.all_world2pix(*((lat, lon) if wcs.wcs.lng else (lon, lat)), 0, quiet=True)
+            x, y = to_pixel(geometry.parent_wcs(), lon, lat)
         elif geometry.on_sky and len(pixel):
             lon, lat = geometry.lonlat(x, y)
         columns = {"x": x, "y": y}

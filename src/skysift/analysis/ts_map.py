@@ -9,28 +9,28 @@ import numpy as np
 import xarray as xr
 
 from skysift import schema
-from skysift.analysis.spectra import band_psf, cube_psf, exposure_cube, spectrum
 from skysift.blocks.cube import Cube
-from skysift.blocks.grid import Block
+from skysift.blocks.grid import Block, Grid
 from skysift.blocks.nearby.choosing import on_grid, on_sphere
-from skysift.blocks.nearby.patch import NearbyPass
+from skysift.blocks.nearby.patch import NearbyPass, Neighbourhood
 from skysift.blocks.passes import Maps, Summary
 from skysift.blocks.source import CubeArgument, Source
 from skysift.blocks.study import Study, analyse
-from skysift.formats.derived import OnSky
-from skysift.formats.psf import Psf, Spread
+from skysift.formats.psf import Psf
 from skysift.kernels.pixels import Pixels
 from skysift.kernels.types import Floats
+from skysift.models.spectra import band_psf, cube_psf, exposure_cube, spectrum
 from skysift.options import Bands, Option, Output, Overwrite, SumBands, SumTime, checked, number
 from skysift.schema import Variable
 from skysift.sky.image import ImageGeometry
 from skysift.sky.lengths import Length
 from skysift.sky.scales import even_metric, map_geometry
+from skysift.sky.spread import Spread
 from skysift.store.arrays import Cache, place_in
 from skysift.store.checksum import digest
 
 VERSION = 1
-Index = Annotated[
+SpectralIndex = Annotated[
     float,
     Option(
         "The source's spectrum is E^-index.", number("from -10 to 10", lambda index: abs(index) <= 10), "G"
@@ -43,7 +43,7 @@ def ts_map(
     cube: CubeArgument,
     psf: Psf,
     *,
-    index: Index = 2.0,
+    index: SpectralIndex = 2.0,
     bands: Bands = None,
     sum_bands: SumBands = False,
     sum_time: SumTime = False,
@@ -84,7 +84,9 @@ class SourceFit(NearbyPass):
     working_bytes = 96
 
     @staticmethod
-    def fields(study: Study, spread: Spread, index: float, halo: Length | None = None) -> tuple[Any, ...]:
+    def fields(
+        study: Study, spread: Spread, index: float, halo: Length | None = None
+    ) -> tuple[Grid, Cube, Neighbourhood, Any, Floats, Cube | None, str | None]:
         cube, planes = study.cube, study.unsummed
         schema.check_disjoint(cube.label, study.coords, "energy")
         geometry = map_geometry(cube.label, study.coords, cube.sizes)
@@ -97,7 +99,7 @@ class SourceFit(NearbyPass):
             psf = spread.as_profiles(geometry)
             nearby = on_sphere(geometry, Length(psf[1], False), halo, beyond=True)
         exposed = exposure_cube(planes) if "exposure" in planes.arrays else None
-        units = study.source.variable_attrs.get("exposure", {}).get("units")
+        units = study.source.units("exposure")
         return (
             nearby.grid(cube, joint=True),
             cube,
@@ -173,7 +175,7 @@ def _is_flat(geometry: ImageGeometry, spread: Spread) -> bool:
     metric = even_metric(geometry)
     if spread.images is None and not spread.in_pixels:
         return metric is not None
-    if geometry.edges().wraps or OnSky.is_needed(geometry):
+    if geometry.edges().wraps or geometry.has_rim():
         return False
     # An array is in pixels. A file with a WCS is in square pixels on the sky, which these may not be.
     square = metric is not None and np.allclose(metric / metric[0, 0], np.eye(2), atol=0.02)
@@ -222,11 +224,7 @@ class _TsMap(SourceFit):
     def describe(self, total: Summary) -> dict[str, Any]:
         peak = total["peak"]
         place, geometry = dict(zip(self.grid.dims, peak["place"], strict=True)), self.nearby.geometry
-        runs = (
-            {"y": geometry.rows, "x": geometry.columns}
-            if isinstance(geometry, ImageGeometry)
-            else {"cell": geometry.cells}
-        )
-        place |= {dim: int(numbers[place[dim]]) for dim, numbers in runs.items()}
+
+        place |= {dim: int(numbers[place[dim]]) for dim, numbers in geometry.pixels.items()}
         found = {"ts": peak["ts"], "amplitude": peak["amplitude"], **place}
         return {**total, "peak": found if total["tested"] else None}

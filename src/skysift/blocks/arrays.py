@@ -121,6 +121,10 @@ class Taken(Derived):
         return parts[0] if len(parts) == 1 else np.concatenate(parts, self.dims.index(self._dim))
 
 
+def on_bands(array: Array, numbers: Sequence[int] | None) -> Array:
+    return Taken(array, "energy", numbers) if numbers and "energy" in array.dims else array
+
+
 class Sum(Derived):
     """Arrays added by dimension name."""
 
@@ -166,3 +170,23 @@ class Constant(Array):
 def broadcast_sizes(arrays: Sequence[Array]) -> dict[str, int]:
     sizes = {dim: size for array in arrays for dim, size in array.sizes.items()}
     return {dim: sizes[dim] for dim in in_order(sizes)}
+
+
+def is_set(values: NDArray[Any]) -> NDArray[np.bool_]:
+    """Where a mask keeps its pixels."""
+    return values if values.dtype == np.bool_ else (values != 0) & (values == values)
+
+
+class Usable(Derived):
+    """True where every mask is non-zero and no exclusion is. A blank in either drops the pixel."""
+
+    def __init__(self, masks: Sequence[Array], exclusions: Sequence[Array] = ()) -> None:
+        super().__init__([*masks, *exclusions], broadcast_sizes([*masks, *exclusions]), np.dtype(bool))
+        self._masks = len(masks)
+
+    def read(self, region: Region, cache: Cache) -> NDArray[Any]:
+        use = np.ones(self.shape_of(region), bool)
+        for i, array in enumerate(self.inputs):
+            values = array.aligned(region, self.dims, cache)
+            use &= is_set(values) if i < self._masks else values == 0
+        return use

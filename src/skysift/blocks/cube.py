@@ -1,9 +1,10 @@
 """A cube as a pass sees it: chosen bands, one mask, and sums already taken."""
 
 import contextlib
+import dataclasses
 import itertools
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,17 +13,16 @@ import xarray as xr
 from numpy.typing import NDArray
 
 from skysift import schema
-from skysift.blocks.arrays import Broadcast, Constant, Sum, Taken
+from skysift.blocks.arrays import Broadcast, Constant, Usable, is_set, on_bands
 from skysift.blocks.grid import MOST_VOXELS, Grid, fit_grid
 from skysift.blocks.source import CubeLike, Source, check_structure, missing_variable
 from skysift.blocks.windows import Window
-from skysift.errors import OptionError
 from skysift.kernels.pixels import BadPixel, Pixels
 from skysift.store.arrays import Array, Cache, Region, extent, place_in
 
 # Which voxels each variable leaves in use.
-GATES = {
-    "mask": lambda values: values if values.dtype == np.bool_ else (values != 0) & (values == values),
+GATES: dict[str, Callable[[NDArray[Any]], Any]] = {
+    "mask": is_set,
     "exposure": lambda values: values > 0,
 }
 
@@ -57,7 +57,13 @@ class Cube:
 
     def on_bands(self, array: Array) -> Array:
         """An array of the input, on the bands that were chosen."""
-        return Taken(array, "energy", self.bands) if self.bands and "energy" in array.dims else array
+        return on_bands(array, self.bands)
+
+    def without(self, exclusions: Sequence[Array]) -> "Cube":
+        """The same, but masked also where any of these is not 0."""
+        masks = [self.arrays["mask"]] if "mask" in self.arrays else []
+        mask = {"mask": Usable(masks, exclusions)} if exclusions else {}
+        return dataclasses.replace(self, arrays={**self.arrays, **mask})
 
     def pixels(self, region: Region, cache: Cache) -> Pixels:
         """A region's pixels. A kernel checks them as it loads them, so use them under `refusing`."""
@@ -147,55 +153,31 @@ def select(
 
     With `template` only the model's shape matters, so the exposure or 1 stands in for a missing one.
     """
-    source = cube if isinstance(cube, Source) else Source.of(cube)
+    source = Source.of(cube)
     if "counts" not in source.arrays:
         raise missing_variable(source, "counts")
     check_structure(source)
     arrays: dict[str, Array] = {
         name: source.arrays[name] for name in ("counts", "model", "mask", "exposure") if name in source.arrays
     }
-    if "model" not in arrays:
-        parts = {name: array for name, array in source.arrays.items() if name.startswith(schema.COMPONENT)}
-        if parts:
-            schema.check_components(source.label, {name: array.dims for name, array in parts.items()})
-            arrays["model"] = Sum(list(parts.values()))
-        elif template:
-            arrays["model"] = arrays.get("exposure") or Constant(1.0)
-        else:
-            raise missing_variable(source, "model")
+    if (model := source.model()) is None and not template:
+        raise missing_variable(source, "model")
+    arrays["model"] = model or arrays.get("exposure") or Constant(1.0)
     if template:
         arrays["model"] = Broadcast(arrays["model"], arrays["counts"].sizes)
     sizes = arrays["counts"].sizes
     coords = source.coords.drop_dims([dim for dim in source.coords.dims if dim not in sizes])
     wanted = {"time": sum_time, "energy": sum_bands}
     summed = tuple(dim for dim in schema.LEADING if wanted[dim] and dim in sizes)
-    chosen = None if bands is None else _band_numbers(source.label, bands, sizes.get("energy"))
+    chosen = None if bands is None else source.band_numbers(bands)
     for dim in schema.LEADING:
         if sizes.get(dim, 1) > 1 and dim not in arrays["model"].dims:
             in_part = dim == "energy" and chosen is not None and len(chosen) < sizes[dim]
             if in_part or dim not in summed:
                 raise schema.ambiguous_model(source.label, dim)
-    if chosen is not None and "energy" in sizes:
-        arrays = {name: Taken(a, "energy", chosen) if "energy" in a.dims else a for name, a in arrays.items()}
+    if chosen is not None:
+        arrays = {name: on_bands(array, chosen) for name, array in arrays.items()}
         coords = coords.isel(energy=list(chosen), missing_dims="ignore")
     for dim in summed:
         schema.check_disjoint(source.label, coords, dim)
     return source, Cube(source.label, arrays, chosen, summed), schema.summed_coords(coords, summed)
-
-
-def _band_numbers(label: str, bands: Sequence[int | slice], count: int | None) -> tuple[int, ...]:
-    if count is None:
-        raise OptionError(
-            f"{label} has no energy dimension, so there are no bands to choose from. Drop `bands`."
-        )
-    every = range(count)
-    chosen: set[int] = set()
-    for part in bands:
-        ends = [part] if isinstance(part, int) else [part.start or 0, (part.stop or 1) - 1]
-        picked: Any = [] if not all(-count <= end < count for end in ends) else every[part]
-        if picked in ([], range(0)):
-            raise OptionError(
-                f"{label} has bands 0 to {count - 1}, and `bands` reaches outside them or is empty."
-            )
-        chosen.update([picked] if isinstance(picked, int) else picked)
-    return tuple(sorted(chosen))

@@ -1,8 +1,10 @@
 """Named arrays with their coordinates, from a Dataset or a store, and back to a lazy Dataset."""
 
+import dataclasses
 import itertools
 import os
 import uuid
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Annotated, Any
 
@@ -11,8 +13,8 @@ import xarray as xr
 from numpy.typing import NDArray
 
 from skysift import schema
-from skysift.blocks.arrays import DaskArray, MemoryArray
-from skysift.errors import InputError
+from skysift.blocks.arrays import DaskArray, MemoryArray, Sum, on_bands
+from skysift.errors import InputError, OptionError
 from skysift.options import Option, PathLike
 from skysift.store.arrays import Array, Cache
 from skysift.store.coords import read_coordinate
@@ -21,7 +23,9 @@ from skysift.store.folder import Folder
 from skysift.store.reading import StoredArray, open_store
 
 CubeLike = xr.Dataset | PathLike
-CubeArgument = Annotated[CubeLike, Option("A Zarr store with counts and model.", lambda cube: cube, "CUBE")]
+CubeArgument = Annotated[
+    "CubeLike | Source", Option("A Zarr store with counts and model.", lambda cube: cube, "CUBE")
+]
 
 
 @dataclass(frozen=True)
@@ -34,7 +38,9 @@ class Source:
     origins: tuple[Folder, ...] = ()  # where the data may come from; an output must not touch these
 
     @staticmethod
-    def of(cube: CubeLike) -> "Source":
+    def of(cube: "CubeLike | Source") -> "Source":
+        if isinstance(cube, Source):
+            return cube
         if isinstance(cube, xr.Dataset):
             return _from_dataset(cube)
         if isinstance(cube, str | os.PathLike):
@@ -43,6 +49,48 @@ class Source:
             f"A cube is an xarray.Dataset or the path of a Zarr store, not a {type(cube).__name__}. "
             "Build one with xr.Dataset({'counts': ..., 'model': ...})."
         )
+
+    @property
+    def sizes(self) -> dict[str, int]:
+        return {dim: size for array in self.arrays.values() for dim, size in array.sizes.items()}
+
+    @property
+    def components(self) -> dict[str, Array]:
+        """Sorted, so that their sum does not depend on how the cube is held."""
+        return {name: self.arrays[name] for name in sorted(self.arrays) if name.startswith(schema.COMPONENT)}
+
+    def model(self) -> Array | None:
+        """The cube's own, or else the sum of its components."""
+        if "model" in self.arrays or not (parts := self.components):
+            return self.arrays.get("model")
+        schema.check_components(self.label, {name: array.dims for name, array in parts.items()})
+        return Sum(list(parts.values()))
+
+    def units(self, name: str) -> Any:
+        return self.variable_attrs.get(name, {}).get("units")
+
+    def band_numbers(self, bands: Sequence[int | slice]) -> tuple[int, ...]:
+        """What the option `bands` chooses."""
+        if (count := self.arrays.get("counts", self).sizes.get("energy")) is None:
+            raise OptionError(
+                f"{self.label} has no energy dimension, so there are no bands to choose from. Drop `bands`."
+            )
+        every = range(count)
+        chosen: set[int] = set()
+        for part in bands:
+            ends = [part] if isinstance(part, int) else [part.start or 0, (part.stop or 1) - 1]
+            picked: Any = [] if not all(-count <= end < count for end in ends) else every[part]
+            if picked in ([], range(0)):
+                raise OptionError(
+                    f"{self.label} has bands 0 to {count - 1}, and `bands` reaches outside them or is empty."
+                )
+            chosen.update([picked] if isinstance(picked, int) else picked)
+        return tuple(sorted(chosen))
+
+    def on_bands(self, numbers: Sequence[int]) -> "Source":
+        arrays = {name: on_bands(array, numbers) for name, array in self.arrays.items()}
+        coords = self.coords.isel(energy=list(numbers), missing_dims="ignore")
+        return dataclasses.replace(self, arrays=arrays, coords=coords)
 
     def dataset(self) -> xr.Dataset:
         """A store's arrays, read on demand."""

@@ -1,14 +1,12 @@
 """The stored driver's sink: a block writes its chunks into the work folder, and then its record."""
 
 import dataclasses
-import socket
 from dataclasses import dataclass
 from typing import Any
 
 from skysift.blocks.grid import Block
 from skysift.blocks.passes import Maps, Pass, Summary
 from skysift.blocks.tasks import Chunks, Sink
-from skysift.errors import OutputError
 from skysift.store.checksum import digest, is_sealed, seal_json, unseal_json
 from skysift.store.folder import Folder
 from skysift.store.manifest import PRIVATE, RECORDS
@@ -45,12 +43,7 @@ class StoreSink(Sink):
         self._variables = step.maps if write_maps else {}
 
     def check(self) -> None:
-        # Else a worker without the shared storage would quietly fill a folder of its own.
-        if self.work.stamp(BEGUN) is None:
-            raise OutputError(
-                f"The work folder {self.work} cannot be seen from {socket.gethostname()}. "
-                "Put the output on storage that every worker shares."
-            )
+        self.work.check_shared(BEGUN)
 
     def stamps(self, block: Block, chunks: Chunks) -> Any:
         return block_stamps(self._step, block, chunks, self._lineage)

@@ -19,6 +19,7 @@ from skysift.blocks.passes import CubePass, Maps, Pass, Summary
 from skysift.blocks.source import Source
 from skysift.kernels.pixels import Pixels
 from skysift.schema import Variable
+from skysift.store.arrays import Array
 
 
 @dataclass(frozen=True)
@@ -37,19 +38,22 @@ def analyse(
     version: int,
     arguments: Mapping[str, Any],
     plan: Callable[[Study], Sequence[Pass]],
-    **form: Any,
+    *,
+    inputs: Sequence[Array] = (),
+    joint: bool = False,
+    template: bool = False,
 ) -> xr.Dataset:
     """Run an analysis that makes maps, given all the arguments of its public function.
 
-    `plan` may run passes for their summaries, and returns those that make the maps. `form` takes
-    `inputs`, other arrays that they read; `joint`, if they combine the bands; and `template`, as in `select`.
+    `plan` may run passes for their summaries, and returns those that make the maps. `inputs` are other
+    arrays that they read, `joint` says that they combine the bands, and `template` is as in `select`.
     """
-    source, cube, coords = _select(arguments, form.get("template", False))
+    source, cube, coords = _select(arguments, template)
     options = {key: value for key, value in arguments.items() if key not in ("cube", "output", "overwrite")}
     if cube.bands is not None:
         options["bands"] = list(cube.bands)
-    kept = schema.summed_coords(coords, ["energy"]) if form.get("joint") else coords
-    job = Job(name, version, options, kept, [*cube.arrays.values(), *form.get("inputs", ())], source.origins)
+    kept = schema.summed_coords(coords, ["energy"]) if joint else coords
+    job = Job(name, version, options, kept, [*cube.arrays.values(), *inputs], source.origins)
     return job.run(
         lambda driver: plan(Study(source, cube, summed_by_dask(cube), coords, driver)),
         arguments["output"],
@@ -57,7 +61,7 @@ def analyse(
     )
 
 
-def observe(name: str, arguments: Mapping[str, Any]) -> Study:
+def study_of(name: str, arguments: Mapping[str, Any]) -> Study:
     """The study of an analysis that makes no maps."""
     source, cube, coords = _select(arguments, False)
     revision = revising.active()

@@ -34,7 +34,10 @@ def as_attrs(summary: Mapping[str, Any], sizes: Mapping[str, int]) -> dict[str, 
     return {_KEY: json.dumps(summary), _SIZES: json.dumps(sizes)}
 
 
-def summary_of(result: xr.Dataset) -> dict[str, Any]:
+def summary_of(result: Any) -> dict[str, Any]:
+    """Of whatever a command's function returns: a Dataset, a source table, or the summary itself."""
+    if not isinstance(result, xr.Dataset):
+        return result if isinstance(result, dict) else result.meta["summary"]
     pending = result.encoding.get(_KEY)
     if pending is None and _KEY not in result.attrs:
         raise InputError(

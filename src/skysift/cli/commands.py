@@ -31,7 +31,7 @@ def build(name: str) -> click.Command:
         parameters.append(click.Option(["--cluster"], metavar="PROFILE|ADDRESS", help=text))
 
     def run(as_json: bool, quiet: bool, **given: Any) -> None:
-        from skysift.cli import printing
+        from skysift.cli import printing, progress, summaries
 
         cluster = given.pop("cluster") if command.computes else None  # a workflow starts its own
         with contextlib.ExitStack() as stack:
@@ -40,15 +40,15 @@ def build(name: str) -> click.Command:
 
                 stack.enter_context(connect(cluster))
             if not quiet and sys.stderr.isatty():
-                stack.enter_context(printing.progress_bars())
+                stack.enter_context(progress.progress_bars())
             result = function(**{key: value for key, value in given.items() if value not in (None, ())})
-        summary = printing.summary_of(result)
+        summary = summaries.summary_to_print(result)
         for warning in summary.get("warnings", ()):
             click.echo(f"Warning: {warning}", err=True)
         if as_json:
-            click.echo(json.dumps(printing.strict(summary), indent=2))
+            click.echo(json.dumps(summaries.strict(summary), indent=2))
         elif not quiet:
-            pkgutil.resolve_name(f"skysift.cli.{command.printer}")(summary)
+            getattr(printing, command.printer)(summary)
             if given.get("output"):
                 printing.written(given["output"])
         if summary.get("error"):

@@ -1,90 +1,21 @@
-"""Summaries as people read them. Users' text is never taken for markup."""
+"""Each command's summary as people read it."""
 
-import contextlib
-import math
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any
 
 import click
 
+from skysift.cli.layout import fields, table
+from skysift.schema import DECIMALS
 from skysift.store.folder import without_credentials
+from skysift.wording import printable, some
 
-_MOST_ROWS = 60
-
-
-def summary_of(result: Any) -> dict[str, Any]:
-    """Of a Dataset, of a source table, or given as it is."""
-    if not hasattr(result, "colnames"):
-        return result if isinstance(result, dict) else result.skysift.summary()
-    from skysift.schema import POSITION_COLUMNS
-
-    wanted = ("time", *POSITION_COLUMNS, "excess", "significance", "match_name", "match_distance")
-    names = [name for name in wanted if name in result.colnames]
-    strongest = [{name: row[name].item() for name in names} for row in result[:20]]
-    return {**result.meta["summary"], "strongest": strongest}
-
-
-def strict(value: Any) -> Any:
-    """JSON has no NaN or infinity."""
-    if isinstance(value, dict):
-        return {key: strict(item) for key, item in value.items()}
-    if isinstance(value, list):
-        return list(map(strict, value))
-    return None if isinstance(value, float) and not math.isfinite(value) else value
-
-
-@contextlib.contextmanager
-def progress_bars() -> Iterator[None]:
-    from rich.console import Console
-    from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeRemainingColumn
-
-    from skysift.blocks.progress import watching
-
-    columns = ("{task.description}", BarColumn(), MofNCompleteColumn(), "blocks", TimeRemainingColumn())
-    with Progress(*columns, console=Console(stderr=True), transient=True, redirect_stdout=False) as bars:
-        bar = bars.add_task("starting", total=None)
-
-        def show(state: Any) -> None:
-            if not (done := state.computed + state.reused):
-                bars.reset(bar, description=state.title, total=state.total)
-            bars.update(bar, completed=done)
-
-        with watching(show):
-            yield
-
-
-def table(header: Sequence[str], rows: Iterable[Sequence[Any]]) -> None:
-    """Plain aligned columns, which no narrow terminal or log file cuts short."""
-    lines = [list(header), *([_cell(value) for value in row] for row in rows)]
-    if len(lines) > _MOST_ROWS:
-        lines[_MOST_ROWS // 2 : -_MOST_ROWS // 2] = [["…"] * len(header)]
-    widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
-    for number, (first, *rest) in enumerate(lines):
-        text = "  ".join([first.ljust(widths[0]), *map(str.rjust, rest, widths[1:])])
-        click.secho(text, bold=not number)
-
-
-def fields(values: Mapping[str, Any]) -> None:
-    width = max(map(len, values), default=0)
-    for name, value in values.items():
-        click.echo(f"{name.replace('_', ' '):{width}}  {_cell(value)}")
-
-
-def _cell(value: Any) -> str:
-    if isinstance(value, bool) or value is None:
-        return {True: "yes", False: "no", None: "-"}[value]
-    if isinstance(value, int):
-        return f"{value:,}"
-    if isinstance(value, float):
-        return f"{value:,.1f}" if 1e3 <= abs(value) < 1e15 else f"{value:.4g}"
-    if isinstance(value, dict):
-        return (
-            ", ".join(f"{key}={_cell(item)}" for key, item in value.items() if item not in (None, False, []))
-            or "-"
-        )
-    if isinstance(value, list):
-        return ", ".join(map(_cell, value[:12])) + (", …" if len(value) > 12 else "")
-    return "".join(c if c.isprintable() else "?" for c in str(value))
+_REASONS = {
+    "no_position": "without a sky position",
+    "sky": "outside the map",
+    "time": "outside the epochs",
+    "energy": "outside the bands",
+}
 
 
 def written(output: str) -> None:
@@ -148,7 +79,7 @@ def detect(summary: Mapping[str, Any]) -> None:
     if rows := summary["strongest"]:
         table(
             list(rows[0]),
-            ([f"{v:.4f}" if k in ("ra", "dec", "glon", "glat") else v for k, v in r.items()] for r in rows),
+            ([f"{v:.{DECIMALS[k]}f}" if k in DECIMALS else v for k, v in r.items()] for r in rows),
         )
     click.echo(
         f"{summary['sources']:,} sources. A true model gives at most {summary['expected_false']:.2g} on "
@@ -195,3 +126,63 @@ def demo(story: Mapping[str, Any]) -> None:
     click.echo()
     for line in story["findings"]:
         click.echo(line)
+
+
+def binned(summary: Mapping[str, Any]) -> None:
+    rows = [(f"read from {some(summary['files'], 'file')}", summary["events"])]
+    rows += [(f"dropped by {cut}", count) for cut, count in summary["dropped"].items()]
+    rows += [(_REASONS[key], count) for key, count in summary["outside_by"].items() if count or key == "sky"]
+    table(["", "events"], [*rows, ("binned", summary["binned"])])
+    if summary["counts_total"] != summary["binned"]:
+        click.echo(f"Bands or epochs overlap, so the cube holds {summary['counts_total']:,} counts.")
+
+
+def fit(summary: Mapping[str, Any]) -> None:
+    from skysift.analysis.fitting.text import fit_lines
+
+    click.echo("\n".join(fit_lines(summary)))
+
+
+def report(summary: Mapping[str, Any]) -> None:
+    for line in (*summary["findings"], *summary["notes"]):
+        click.echo(printable(line))
+
+
+def run(summary: Mapping[str, Any]) -> None:
+    steps, tiles = dict(summary["steps"]), summary.get("tiles", {})
+    if tiles:
+        own = {
+            f"{tile}: {name}": step for tile, done in tiles.items() for name, step in done["steps"].items()
+        }
+        steps = own | {f"all tiles: {name}": step for name, step in steps.items()}
+    header = ["step", "to compute", "to reuse"] if summary["dry_run"] else ["step", "computed", "reused"]
+    table(header, ([name, step.get("computed"), step.get("reused")] for name, step in steps.items()))
+    click.echo()
+    for name, step in steps.items():
+        if not tiles or step.get("changed", True) or name.startswith("all tiles: "):
+            for line in _story(step):
+                click.echo(f"{name}: {line}")
+    if "log" in summary:
+        click.echo(f"Log: {summary['log']}")
+
+
+def _story(step: Mapping[str, Any]) -> list[str]:
+    if "error" in step:
+        return [f"failed. {step['error']}"]
+    if "skipped" in step:
+        return [f"skipped, since {step['skipped']}"]
+    if not step["changed"]:
+        return [f"up to date, in {step['path']}"]
+    lines = ["; ".join(step["reasons"])]
+    if "appeared" in step:
+        lines.append(f"{len(step['appeared']):,} source(s) appeared, and {len(step['went']):,} went")
+    return [*lines, f"published {step['path']}"] if step["path"] else lines
+
+
+def submit(summary: Mapping[str, Any]) -> None:
+    """The id stands alone on standard output, for a script to capture."""
+    if summary["job_id"] is None:
+        click.echo(summary["script"], nl=False)
+    else:
+        click.echo(summary["job_id"])
+        click.echo(f"Submitted to {summary['batch']}. Its output will be in {summary['logs']}.", err=True)

@@ -30,7 +30,7 @@ class Section(dict[str, Any]):
     def value(self, key: str, parse: Callable[[Any], Any]) -> Any:
         """`parse` raises ValueError with what it expected, as those in `options` do."""
         try:
-            return parsed(key, parse, self[key])
+            return parsed(key, parse, self.get(key))
         except SkysiftError as error:
             raise self.error(key, str(error)) from None
 

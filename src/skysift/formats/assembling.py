@@ -11,7 +11,7 @@ import xarray as xr
 from skysift.errors import InputError
 from skysift.formats.axes import Axis
 from skysift.formats.derived import Interpolated, Squeezed, Stacked
-from skysift.formats.maps import Layout, MapReader, SkyMap
+from skysift.formats.maps import MapGrid, MapReader, SkyMap
 from skysift.formats.matching import on_axes, on_grid, same_bins
 from skysift.formats.naming import Src, expand
 from skysift.schema import PLURAL
@@ -52,7 +52,7 @@ def read_counts(reader: MapReader, texts: Sequence[str], dim: str, force: bool) 
     return counts
 
 
-def read_like(reader: MapReader, texts: Sequence[str], role: str, counts: Layout, dim: str) -> SkyMap:
+def read_like(reader: MapReader, texts: Sequence[str], role: str, counts: MapGrid, dim: str) -> SkyMap:
     """One file for the whole cube, or one for each band or epoch."""
     sources = [src for text in texts for src in expand(text)]
     maps = [
@@ -103,7 +103,7 @@ def map_for_cube(text: str, role: str, coords: xr.Dataset, sizes: dict[str, int]
     axes = tuple(
         Axis.from_coords(coords, dim, size) for dim, size in sizes.items() if dim not in geometry.sizes
     )
-    return read_like(reader, [text], role, Layout("the cube", geometry, axes), "energy").array
+    return read_like(reader, [text], role, MapGrid("the cube", geometry, axes), "energy").array
 
 
 def stack(maps: Sequence[SkyMap], dim: str, dated: bool = True) -> SkyMap:
@@ -158,7 +158,7 @@ def _joined(parts: Sequence[Axis | None], dim: str, size: int) -> Axis:
     return Axis(dim, size, low, high, points, known[0].units)
 
 
-def _at_band_centres(exposure: SkyMap, counts: Layout) -> SkyMap:
+def _at_band_centres(exposure: SkyMap, counts: MapGrid) -> SkyMap:
     """An exposure on an energy axis of its own, interpolated in log energy."""
     own, bands = exposure.axis("energy"), counts.axis("energy") or counts.band
     if own is None or own.size == 1:

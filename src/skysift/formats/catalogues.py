@@ -1,6 +1,5 @@
-"""Source tables: ours in the formats that astronomers use, and theirs to match against."""
+"""Catalogues of known sources, as others publish or save them, to match ours against."""
 
-import json
 import os
 import re
 import warnings
@@ -12,23 +11,12 @@ from astropy.coordinates import Angle, SkyCoord
 from astropy.table import Column, Table
 
 from skysift.errors import InputError, OptionError
-from skysift.formats.axes import CREATOR
 from skysift.formats.hdus import find_hdu
 from skysift.formats.maps import MapReader
 from skysift.formats.naming import expand
-from skysift.formats.single_file import writing_file
-from skysift.options import path
-from skysift.sky.geometry import Geometry
-from skysift.sky.lengths import Length
-from skysift.sky.scales import in_degrees
+from skysift.formats.source_files import table_format
 from skysift.store.folder import Folder
-from skysift.version import __version__
-from skysift.wording import in_ascii
 
-FORMATS = {".ecsv": "ascii.ecsv", ".csv": "ascii.csv", ".reg": "ds9"}
-FORMATS |= dict.fromkeys((".fits", ".fit", ".fts", ".fits.gz", ".fit.gz"), "fits") | dict.fromkeys(
-    (".vot", ".votable", ".xml"), "votable"
-)
 _POSITIONS = {
     "icrs": (r"_?RA_?(J?2000|ICRS|DEG)?", r"_?DEC?_?(J?2000|ICRS|DEG)?"),
     "galactic": (r"_?GLON|L|LII", r"_?GLAT|B|BII"),
@@ -54,86 +42,20 @@ _NAMES = (
 )
 
 
-def table_path(value: Any) -> str:
-    if _format(text := path(value)) is None:
-        raise ValueError("a file that ends in .ecsv, .fits, .csv, .vot or .reg")
-    return text
-
-
-def _format(name: str) -> str | None:
-    return next((form for ending, form in FORMATS.items() if name.lower().endswith(ending)), None)
-
-
-def write(table: Table, output: str, overwrite: bool, size: Length, geometry: Geometry) -> None:
-    """`size` is the radius of a ds9 region."""
-    form, creator, summary = _format(output), f"{CREATOR} {__version__}", table.meta["summary"]
-    table = table.copy()
-    with writing_file(output, overwrite) as partial, warnings.catch_warnings(action="ignore"):
-        if form == "ds9":
-            with open(partial, "w", encoding="utf-8") as file:
-                file.write(
-                    "# Region file format: DS9 version 4.1\n# creator: "
-                    f"{creator}\n{_regions(table, size, geometry)}"
-                )
-        elif form == "votable":
-            from astropy.io.votable import from_table, tree
-
-            document = from_table(table)
-            document.infos.append(tree.Info(name="creator", value=creator))
-            document.to_xml(partial)
-        else:
-            table.meta = {"creator": creator, "summary": summary}
-            for column in (column for column in table.itercols() if column.dtype.kind == "U"):
-                if form == "fits":
-                    table[column.name] = [in_ascii(text) for text in column] or column
-                elif form == "ascii.csv":  # a spreadsheet would run text that starts like a formula
-                    table[column.name] = [
-                        re.sub(r"^(?=[=@]|[+-](?![\d. ]*$))", "'", text) for text in column
-                    ] or column
-            if form == "fits":
-                table.meta = {"EXTNAME": "SOURCES", "CREATOR": creator, "SUMMARY": json.dumps(summary)}
-            table.write(partial, format=form)
-
-
-def _regions(table: Table, size: Length, geometry: Geometry) -> str:
-    if "ra" in table.colnames:
-        frame, circles = (
-            "icrs",
-            [f"{row['ra']:.7f},{row['dec']:.7f},{in_degrees(size, geometry):.7g}" for row in table],
-        )
-    elif "x" in table.colnames:  # ds9 counts pixels from 1
-        frame, circles = "image", [f"{row['x'] + 1:.3f},{row['y'] + 1:.3f},{size.value:.7g}" for row in table]
-    else:
-        raise InputError(
-            "Regions need sky coordinates, but the HEALPix map has no frame. Ingest it with --frame."
-        )
-    names = table["match_name"] if "match_name" in table.colnames else [""] * len(table)
-    labels = (
-        re.sub(r"[{};\\\x00-\x1f]", " ", f"{number} {name}".strip()) for number, name in enumerate(names, 1)
-    )
-    return "".join(
-        [
-            f"{frame}\n",
-            *(
-                f"circle({circle}) # text={{{label}}}\n"
-                for circle, label in zip(circles, labels, strict=True)
-            ),
-        ]
-    )
-
-
 def origin(catalogue: Any) -> list[Folder]:
     return (
         [Folder.at(expand(os.fspath(catalogue))[0].path)] if isinstance(catalogue, str | os.PathLike) else []
     )
 
 
+def table_of(positions: SkyCoord) -> Table:
+    return Table({"ra": positions.icrs.ra.deg.reshape(-1), "dec": positions.icrs.dec.deg.reshape(-1)})
+
+
 def read_known(catalogue: Any) -> tuple[SkyCoord, Any]:
     """The positions and names in a Table or a file. Rows without a position are left out."""
     if isinstance(catalogue, SkyCoord):
-        catalogue = Table(
-            {"ra": catalogue.icrs.ra.deg.reshape(-1), "dec": catalogue.icrs.dec.deg.reshape(-1)}
-        )
+        catalogue = table_of(catalogue)
     if not isinstance(catalogue, Table | str | os.PathLike):
         raise OptionError("match must be a catalogue's path, an astropy Table or a SkyCoord.")
     label = "The catalogue" if isinstance(catalogue, Table) else os.fspath(catalogue)
@@ -176,7 +98,7 @@ def _tables(text: str) -> list[Table]:
     (src, *more), reader = expand(text), MapReader()
     if more:
         raise InputError(f"{text} matches several files. Name one catalogue.")
-    form = _format(src.path)
+    form = table_format(src.path)
     with warnings.catch_warnings(action="ignore"):
         if form == "fits" or src.path.lower().endswith((".gz", ".ftz")):
             hdus = reader.hdus(src.path)[1]

@@ -10,11 +10,10 @@ import xarray as xr
 from numpy.typing import NDArray
 
 from skysift import schema
-from skysift.blocks.arrays import DaskArray
+from skysift.blocks.arrays import DaskArray, Usable
 from skysift.blocks.grid import Block, Grid, fit_grid, tiled_grid
 from skysift.blocks.passes import Maps, Pass, Summary
 from skysift.errors import InputError
-from skysift.formats.derived import Usable
 from skysift.kernels.pixels import BadPixel, Pixels
 from skysift.schema import Variable
 from skysift.store.arrays import Array, Cache, place_in

@@ -6,7 +6,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from skysift.blocks.arrays import Derived, broadcast_sizes
+from skysift.blocks.arrays import Derived
+from skysift.blocks.grid import tiled_grid
 from skysift.schema import in_order
 from skysift.sky.image import ImageGeometry
 from skysift.store.arrays import Array, Cache, ChunkedArray, Region, regular_edges
@@ -79,46 +80,18 @@ class Interpolated(Derived):
         return np.stack(planes, axis).astype(self.dtype)
 
 
-class Usable(Derived):
-    """True where every mask is non-zero and no exclusion is. A blank in either drops the pixel."""
-
-    def __init__(self, masks: Sequence[Array], exclusions: Sequence[Array] = ()) -> None:
-        super().__init__([*masks, *exclusions], broadcast_sizes([*masks, *exclusions]), np.dtype(bool))
-        self._masks = len(masks)
-
-    def read(self, region: Region, cache: Cache) -> NDArray[Any]:
-        use = np.ones(self.shape_of(region), bool)
-        for i, array in enumerate(self.inputs):
-            values = array.aligned(region, self.dims, cache)
-            use &= (values != 0) & (values == values) if i < self._masks else values == 0
-        return use
-
-
 class OnSky(ChunkedArray):
     """True for the pixels whose centres lie on the sky, which the corners of an Aitoff map do not."""
 
-    def __init__(self, geometry: ImageGeometry, chunks: Index) -> None:
-        self._geometry, self.chunks = geometry, chunks
+    def __init__(self, geometry: ImageGeometry) -> None:
+        self._geometry, self.chunks = geometry, tiled_grid(geometry.sizes).block_shape
         self.dims, self.shape, self.dtype = ("y", "x"), tuple(geometry.sizes.values()), np.dtype(bool)
-        self.edges = regular_edges(self.shape, chunks)
+        self.edges = regular_edges(self.shape, self.chunks)
 
     def load(self, index: Index, cache: Cache) -> NDArray[Any]:
-        rows, columns = (
-            np.asarray(run[i * size : (i + 1) * size])
-            for run, i, size in zip(
-                (self._geometry.rows, self._geometry.columns), index, self.chunks, strict=True
-            )
-        )
-        return np.isfinite(self._geometry.lonlat(columns[None, :], rows[:, None])[1])
+        spans = zip(self.dims, index, self.chunks, strict=True)
+        region = {dim: slice(i * size, (i + 1) * size) for dim, i, size in spans}
+        return np.isfinite(self._geometry.centres(region)[1])
 
     def identity(self) -> str:
         return digest(self._geometry)
-
-    @staticmethod
-    def is_needed(geometry: ImageGeometry) -> bool:
-        """Off-sky pixels always reach the image's border."""
-        if not geometry.on_sky:
-            return False
-        rows, columns = np.asarray(geometry.rows), np.asarray(geometry.columns)
-        sides = [(columns[None, :], rows[[0, -1], None]), (columns[None, [0, -1]], rows[:, None])]
-        return not all(np.isfinite(geometry.lonlat(x, y)[1]).all() for x, y in sides)

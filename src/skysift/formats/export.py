@@ -5,8 +5,6 @@ import gzip
 import math
 import os
 import shutil
-from collections.abc import Iterable
-from dataclasses import dataclass
 from typing import Annotated, Any
 
 import dask
@@ -17,24 +15,19 @@ from astropy.io import fits
 from skysift import schema
 from skysift.blocks.arrays import Broadcast
 from skysift.blocks.drivers import Driver
-from skysift.blocks.grid import Block, fit_grid
-from skysift.blocks.passes import Maps, Pass, Summary
 from skysift.blocks.source import CubeLike, Source
 from skysift.errors import InputError
-from skysift.formats.axes import CREATOR, Axis
+from skysift.formats.axes import Axis
+from skysift.formats.export_data import WriteMap
 from skysift.formats.single_file import writing_file
 from skysift.options import Option, Overwrite, PathLike, checked, path
 from skysift.sky.geometry import geometry_of
-from skysift.sky.healpix import COORDSYS, HealpixGeometry
+from skysift.sky.healpix import HealpixGeometry
 from skysift.sky.image import wcs_header
-from skysift.store.arrays import Array, Cache
-from skysift.store.reading import StoredArray
-from skysift.version import __version__
+from skysift.version import CREATOR, __version__
 from skysift.wording import in_ascii
 
 _BLOCK = 2880
-_FORMS = {"u1": "B", "i2": "I", "i4": "J", "i8": "K", "f4": "E", "f8": "D"}
-_MOST_COLUMNS = 998
 
 
 def _fits_path(value: Any) -> str:
@@ -89,14 +82,14 @@ def to_fits(
                 sizes = {dim: array.sizes[dim] for dim in schema.in_order(array.dims)} or {"value": 1}
                 sky = ["cell"] if healpix and "cell" in sizes else [dim for dim in ("y", "x") if dim in sizes]
                 sky = sky if sky or geometry else list(sizes)[-2:]
-                step = _Write.of(array, sizes, partial, healpix if sky == ["cell"] else None)
+                step = WriteMap.of(array, sizes, partial, healpix if sky == ["cell"] else None)
                 header = step.header(primary=not file.tell())
                 names.append(in_ascii(name).upper()[:60])
                 header["EXTNAME"] = names[-1]
                 if geometry and sky == ["y", "x"]:
                     header.update(wcs_header(geometry.wcs()))  # type: ignore[union-attr]
                     header.remove("WCSAXES", ignore_missing=True)
-                if units := source.variable_attrs[name].get("units"):
+                if units := source.units(name):
                     header["BUNIT"] = in_ascii(units)
                 _link_bands(header, {d: n for d, n in sizes.items() if d not in sky}, source.coords, tables)
                 _append(file, header if file.tell() else _stamped(header, source), step)
@@ -107,7 +100,7 @@ def to_fits(
     return {"hdus": [*names, *(table.name for table in tables.values())]}
 
 
-def _append(file: Any, header: fits.Header, step: "_Write") -> None:
+def _append(file: Any, header: fits.Header, step: WriteMap) -> None:
     """The data first, since only they show whether the header needs a blank value."""
     keys = step.blank_keys()
     header.extend([("", "")] * len(keys), useblanks=False, end=True, strip=False)
@@ -120,113 +113,6 @@ def _append(file: Any, header: fits.Header, step: "_Write") -> None:
         header.update(dict.fromkeys(keys, -1))  # these take the place of the blank cards
     file.write(header.tostring().encode())
     file.seek(end)
-
-
-@dataclass(frozen=True, eq=False)
-class _Write(Pass):
-    """Blocks span whole rows of an image or a table, so each is a few runs of bytes."""
-
-    array: Array
-    dtype: str
-    path: str
-    healpix: HealpixGeometry | None
-    offset: int = 0
-
-    working_bytes = 32
-
-    @staticmethod
-    def of(array: Array, sizes: dict[str, int], path: str, healpix: HealpixGeometry | None) -> "_Write":
-        dtype = (
-            array.layout.dtype
-            if isinstance(array, StoredArray) and array.layout.fill == -1 and array.strict
-            else array.dtype
-        )
-        code = next(
-            (code for code in _FORMS if np.can_cast(dtype, code) and (code[0] == "f") == (dtype.kind == "f")),
-            "f8",
-        )
-        whole = list(sizes)[:-1] if healpix else list(sizes)[-1:]
-        if healpix and math.prod(sizes[dim] for dim in whole) > _MOST_COLUMNS:
-            raise InputError(
-                f"A HEALPix table holds at most {_MOST_COLUMNS} planes. Export some epochs or bands at a "
-                "time."
-            )
-        return _Write(
-            fit_grid(sizes, [array], {dim: sizes[dim] for dim in whole}), array, f">{code}", path, healpix
-        )
-
-    @property
-    def arrays(self) -> Iterable[Array]:
-        return (self.array,)
-
-    @property
-    def lists_pixels(self) -> bool:
-        return not (self.healpix and self.healpix.in_order_all_sky)
-
-    @property
-    def row(self) -> np.dtype[Any]:
-        """Of a HEALPix table."""
-        pixel = [("PIX", ">i8")] if self.lists_pixels else []
-        return np.dtype([*pixel, ("values", self.dtype, (math.prod(self.grid.shape[:-1]),))])
-
-    @property
-    def size(self) -> int:
-        if self.healpix:
-            return self.grid.shape[-1] * self.row.itemsize
-        return math.prod(self.grid.shape) * np.dtype(self.dtype).itemsize
-
-    def blank_keys(self) -> list[str]:
-        if self.dtype[1] == "f" or self.array.dtype.kind != "f":
-            return []
-        if not self.healpix:
-            return ["BLANK"]
-        return [f"TNULL{1 + self.lists_pixels + i}" for i in range(self.row["values"].shape[0])]
-
-    def header(self, primary: bool) -> fits.Header:
-        if self.healpix is None:
-            header = (fits.PrimaryHDU if primary else fits.ImageHDU)(
-                np.zeros((1,) * len(self.grid.shape), self.dtype)
-            ).header
-            header.update({f"NAXIS{i}": size for i, size in enumerate(reversed(self.grid.shape), 1)})
-            return header
-        columns = [fits.Column("PIX", "K")] if self.lists_pixels else []
-        columns += [
-            fits.Column(f"CHANNEL{i}", _FORMS[self.dtype[1:]]) for i in range(self.row["values"].shape[0])
-        ]
-        header, nside = fits.BinTableHDU.from_columns(columns).header, self.healpix.nside
-        header.update(
-            NAXIS2=self.grid.shape[-1], PIXTYPE="HEALPIX", ORDERING="NESTED", NSIDE=nside, HPX_CONV="GADF"
-        )
-        header.update(ORDER=nside.bit_length() - 1, FIRSTPIX=0, LASTPIX=12 * nside**2 - 1)
-        header["INDXSCHM"], header["OBJECT"] = (
-            ("EXPLICIT", "PARTIAL") if self.lists_pixels else ("IMPLICIT", "FULLSKY")
-        )
-        if self.healpix.frame_name:
-            header["COORDSYS"] = COORDSYS[self.healpix.frame_name]
-        return header
-
-    def run(self, block: Block, cache: Cache, out: Maps) -> Summary:
-        values = self.array.aligned(block.region, self.grid.dims, cache)
-        blank = values != values if self.dtype[1] != "f" else np.False_
-        values = (np.where(blank, -1, values) if blank.any() else values).astype(self.dtype, order="C")
-        corner = [part.start for part in block.region.values()]
-        with open(self.path, "r+b") as file:
-            if self.healpix:
-                rows = np.empty(block.shape[-1], self.row)
-                rows["values"] = values.reshape(-1, len(rows)).T
-                if self.lists_pixels:
-                    rows["PIX"] = self.healpix.numbers(block.region["cell"])
-                file.seek(self.offset + corner[-1] * rows.itemsize)
-                file.write(rows.data)
-            else:
-                for plane in np.ndindex(values.shape[:-2]):
-                    place = np.add(corner, (*plane, 0, 0)[: len(corner)])
-                    file.seek(
-                        self.offset
-                        + int(np.ravel_multi_index(tuple(place), self.grid.shape)) * values.itemsize
-                    )
-                    file.write(values[plane].data)
-        return {"blanks": int(blank.sum())}
 
 
 def _link_bands(

@@ -68,9 +68,9 @@ class InputFile:
     @staticmethod
     def open(path: str, scratch: Scratch) -> "InputFile":
         location, label = Folder.at(path), without_credentials(path)
-        stamp, local = stamp_of(location), location.path
+        stamp, local = location.own_stamp(), location.path
         with contextlib.ExitStack() as stack:
-            stream = packed = stack.enter_context(_open(location))
+            stream = packed = stack.enter_context(location.open())
             start = _peek(stream)
             try:
                 for magic, unpacker in _UNPACKERS.items():
@@ -93,7 +93,7 @@ class InputFile:
         return InputFile(label, location, local, stamp, start == FITS_START, scratch)
 
     def current_stamp(self) -> str | None:
-        return stamp_of(self.location)
+        return self.location.own_stamp()
 
     def check_current(self) -> None:
         if not os.path.exists(self.local):
@@ -122,18 +122,6 @@ class FileArray(Array):
 
     def check_current(self) -> None:
         self.file.check_current()
-
-
-def stamp_of(location: Folder) -> str | None:
-    return location.beside("").stamp(os.path.basename(location.path))
-
-
-def _open(location: Folder) -> Any:
-    if isinstance(location, LocalFolder):
-        return open(location.path, "rb")
-    import fsspec
-
-    return fsspec.open(location.path, "rb")
 
 
 def _peek(stream: IO[bytes]) -> bytes:

@@ -9,37 +9,30 @@ from typing import Annotated, Any
 
 import xarray as xr
 
-from skysift.blocks.arrays import Sum
+from skysift.blocks.arrays import Sum, Usable
 from skysift.blocks.drivers import Driver
-from skysift.blocks.grid import tiled_grid
 from skysift.blocks.jobs import Job
 from skysift.errors import InputError, OptionError
 from skysift.formats.assembling import read_counts, read_like
 from skysift.formats.axes import Axis
 from skysift.formats.copying import Copy, copy_passes, with_counts_type
-from skysift.formats.derived import OnSky, Usable
+from skysift.formats.derived import OnSky
 from skysift.formats.edges import EnergyEdges
 from skysift.formats.files import Scratch
 from skysift.formats.maps import ROLES, MapReader, SkyMap, is_map
 from skysift.formats.matching import same_bins
 from skysift.formats.naming import expand, src_list
-from skysift.options import Option, Output, Overwrite, PathLike, checked, choice, path
+from skysift.options import A_PATH, Option, Ordering, Output, Overwrite, PathLike, checked, choice, path
 from skysift.schema import COMPONENT, PLURAL, check_components
 from skysift.sky.healpix import parse_frame
 from skysift.sky.image import ImageGeometry
 from skysift.store.arrays import Array
 
 VERSION = 1
+
+_NAMED = r"(?s)(?:(?P<name>[A-Za-z0-9][A-Za-z0-9_-]*)\s*=\s*)?(?P<path>.+)"
 Sources = PathLike | Sequence[PathLike] | None
-Ordering = Annotated[
-    str | None,
-    Option(
-        "The order of HEALPix maps that do not state theirs; none for a plain image.",
-        lambda v: choice("ring", "nested", "none")(re.sub(r"(?i)^nest$", "nested", str(v))),
-        "ring|nested",
-    ),
-]
-Frame = Annotated[
+HealpixFrame = Annotated[
     str | None, Option("The frame of HEALPix maps that do not state theirs.", parse_frame, "galactic|icrs")
 ]
 
@@ -53,27 +46,30 @@ def _models(value: Any) -> list[str]:
 @checked
 def read_fits(
     dataset: Annotated[
-        PathLike | None, Option("One file with the counts, and perhaps the rest.", path, "DATASET")
+        PathLike | None,
+        Option("One file with the counts, and perhaps the rest.", path, "DATASET", paths=A_PATH),
     ] = None,
     *,
-    counts: Annotated[Sources, Option("The counts.", src_list, "SRC", repeated=True)] = None,
+    counts: Annotated[Sources, Option("The counts.", src_list, "SRC", repeated=True, paths=A_PATH)] = None,
     model: Annotated[
         Sources | Mapping[str, Any],
-        Option("Expected counts. Named ones add up.", _models, "[NAME=]SRC", repeated=True),
+        Option("Expected counts. Named ones add up.", _models, "[NAME=]SRC", repeated=True, paths=_NAMED),
     ] = None,
     mask: Annotated[
-        Sources, Option("Keep the pixels that are not 0 here.", src_list, "SRC", repeated=True)
+        Sources, Option("Keep the pixels that are not 0 here.", src_list, "SRC", repeated=True, paths=A_PATH)
     ] = None,
     exclude: Annotated[
-        Sources, Option("Drop the pixels that are not 0 here.", src_list, "SRC", repeated=True)
+        Sources, Option("Drop the pixels that are not 0 here.", src_list, "SRC", repeated=True, paths=A_PATH)
     ] = None,
-    exposure: Annotated[Sources, Option("The exposure; 0 is masked.", src_list, "SRC", repeated=True)] = None,
+    exposure: Annotated[
+        Sources, Option("The exposure; 0 is masked.", src_list, "SRC", repeated=True, paths=A_PATH)
+    ] = None,
     energy_edges: EnergyEdges = None,
     stack: Annotated[
         str, Option("What several files are: bands or epochs.", choice("energy", "time"), "energy|time")
     ] = "energy",
     ordering: Ordering = None,
-    frame: Frame = None,
+    frame: HealpixFrame = None,
     output: Output = None,
     overwrite: Overwrite = False,
 ) -> xr.Dataset:
@@ -101,13 +97,10 @@ def read_fits(
             raise OptionError("There are no counts to read. Name a DATASET file, or use --counts.")
         cube, arrays = _variables(reader, given, found, stack, energy_edges)
         reader.check_options()
-        coords = cube.geometry.coords() | (cube.band.coords(scalar=True) if cube.band else {})
-        coords |= {name: variable for axis in cube.axes for name, variable in axis.coords().items()}
+
         options = {"dataset": dataset, **given, "stack": stack, "ordering": ordering, "frame": frame}
         options["energy_edges"] = energy_edges and str(energy_edges)
-        job = Job(
-            "ingest", VERSION, options, xr.Dataset(coords=coords), [found.array for found in arrays.values()]
-        )
+        job = Job("ingest", VERSION, options, cube.coords(), [found.array for found in arrays.values()])
         return with_counts_type(
             lambda dtype: job.run(lambda driver: _passes(arrays, output and dtype, driver), output, overwrite)
         )
@@ -189,8 +182,8 @@ def _variables(
 
     keep = maps("mask", given["mask"]) + maps("mask", found.get("mask"))
     drop = maps("exclude", given["exclude"])
-    if isinstance(counts.geometry, ImageGeometry) and OnSky.is_needed(counts.geometry):
-        keep.append(OnSky(counts.geometry, tiled_grid(counts.geometry.sizes).block_shape))
+    if isinstance(counts.geometry, ImageGeometry) and counts.geometry.has_rim():
+        keep.append(OnSky(counts.geometry))
     if keep or drop:
         variables["mask"] = SkyMap("the mask", counts.geometry, array=Usable(keep, drop))
     return counts, variables
@@ -216,10 +209,9 @@ def _model_parts(
 ) -> dict[str, SkyMap]:
     groups: dict[str, list[str]] = {}
     for text in texts:
-        match = (
-            None if os.path.exists(text) else re.fullmatch(r"([A-Za-z0-9][\w-]*)\s*=\s*(.+)", text, re.ASCII)
-        )
-        groups.setdefault(COMPONENT + match[1] if match else "model", []).append(match[2] if match else text)
+        match = None if os.path.exists(text) else re.fullmatch(_NAMED, text)
+        name, src = (COMPONENT + match["name"], match["path"]) if match and match["name"] else ("model", text)
+        groups.setdefault(name, []).append(src)
     if "model" in groups and len(groups) > 1 and by_user:
         raise OptionError("Some models have names and some do not. Name them all, as in --model iso=FILE.")
     parts = {name: read_like(reader, group, "model", counts, dim) for name, group in groups.items()}

@@ -6,10 +6,12 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
+import xarray as xr
 
 from skysift.errors import InputError, OptionError
 from skysift.formats import healpix_tables as tables
-from skysift.formats.axes import Axis, bands_table, read_axes, table_columns
+from skysift.formats.axes import Axis
+from skysift.formats.axis_headers import bands_table, read_axes, table_columns
 from skysift.formats.files import InputFile, Scratch
 from skysift.formats.hdus import Hdu, find_hdu, listing, read_hdus
 from skysift.formats.naming import Src
@@ -31,7 +33,7 @@ MOST_AXES = 4  # beside the sky's
 
 
 @dataclass(frozen=True, eq=False)
-class Layout:
+class MapGrid:
     """What other maps must agree with."""
 
     label: str
@@ -42,9 +44,14 @@ class Layout:
     def axis(self, name: str) -> Axis | None:
         return next((axis for axis in self.axes if axis.name == name), None)
 
+    def coords(self) -> xr.Dataset:
+        """Those of a cube on this grid."""
+        coords = self.geometry.coords() | (self.band.coords(scalar=True) if self.band else {})
+        return xr.Dataset(coords=coords | {k: v for axis in self.axes for k, v in axis.coords().items()})
+
 
 @dataclass(frozen=True, eq=False, kw_only=True)
-class SkyMap(Layout):
+class SkyMap(MapGrid):
     array: Array
     units: str | None = None
     period: Axis | None = None  # when it was observed

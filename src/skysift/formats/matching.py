@@ -10,7 +10,7 @@ from skysift.errors import InputError
 from skysift.formats.axes import Axis
 from skysift.formats.derived import Squeezed
 from skysift.formats.healpix_tables import CellArray
-from skysift.formats.maps import Layout, SkyMap
+from skysift.formats.maps import MapGrid, SkyMap
 from skysift.schema import PLURAL
 from skysift.sky.geometry import Geometry
 from skysift.sky.healpix import HealpixGeometry, numbers
@@ -40,7 +40,7 @@ def on_grid(found: SkyMap, grid: Geometry, owner: str) -> SkyMap:
     return found
 
 
-def on_axes(found: SkyMap, counts: Layout) -> SkyMap:
+def on_axes(found: SkyMap, counts: MapGrid) -> SkyMap:
     """Each axis of a map must be one of the counts', with the same bins."""
     array = found.array
     for axis in found.axes:
@@ -84,7 +84,7 @@ def _holds(outer: Axis, inner: Axis) -> bool:
     return bool(((low <= ends) & (ends <= high)).all())
 
 
-def _other_bins(found: SkyMap, axis: Axis, counts: Layout, theirs: Axis | None) -> InputError:
+def _other_bins(found: SkyMap, axis: Axis, counts: MapGrid, theirs: Axis | None) -> InputError:
     what = PLURAL.get(axis.name, f"{axis.name} bins")
     return InputError(
         f"{found.label} and {counts.label} have different {what}: "
@@ -146,7 +146,7 @@ def _largest_offset(own: ImageGeometry, grid: ImageGeometry) -> float:
         return float(np.abs(np.array(b.wcs_world2pix(*a.wcs_pix2world(x, y, 0), 0)) - [x, y]).max())
     points = [
         SkyCoord(
-            *g.lonlat(g.columns.start + g.columns.step * x, g.rows.start + g.rows.step * y),
+            *g.lonlat(*g.in_parent(x, y)),
             unit="deg",
             frame=g.frame(),
         )

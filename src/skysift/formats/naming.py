@@ -9,6 +9,7 @@ from typing import Any
 from skysift.errors import NotFoundError
 from skysift.options import path
 from skysift.store.folder import without_credentials
+from skysift.store.remote_folder import RemoteFolder
 
 
 @dataclass(frozen=True)
@@ -64,7 +65,4 @@ def _matches(pattern: str) -> list[str]:
         return [
             name for name in glob.glob(os.path.expanduser(pattern), recursive=True) if os.path.isfile(name)
         ]
-    from fsspec.core import url_to_fs
-
-    system, inner = url_to_fs(pattern, use_listings_cache=False)
-    return [system.unstrip_protocol(name) for name in system.glob(inner)]
+    return RemoteFolder(pattern).matches()

@@ -86,7 +86,7 @@ class Bytes:
 
 
 @dataclass(frozen=True)
-class Tiles:
+class TiledImage:
     """A tile-compressed image."""
 
     hdu: Hdu
@@ -100,7 +100,7 @@ class Tiles:
 
 
 class ImageArray(FileArray):
-    def __init__(self, values: Bytes | Tiles, part: str, axes: tuple[str | None, ...]) -> None:
+    def __init__(self, values: Bytes | TiledImage, part: str, axes: tuple[str | None, ...]) -> None:
         """`axes` names the stored axes; None drops one of length 1."""
         super().__init__(values.file if isinstance(values, Bytes) else values.hdu.file, part)
         self._values, self._axes = values, axes
@@ -114,12 +114,12 @@ class ImageArray(FileArray):
         return values.reshape(extent(slices))
 
 
-def image_values(hdu: Hdu, unseen: bool = False) -> Bytes | Tiles:
+def image_values(hdu: Hdu, unseen: bool = False) -> Bytes | TiledImage:
     if (bitpix := hdu.get("BITPIX")) not in _BITPIX:
         raise InputError(f"{hdu}: BITPIX is {bitpix}, which FITS does not allow. Fetch the file again.")
     dtype, scaling = np.dtype(_BITPIX[bitpix]), Scaling.of(hdu, "BSCALE", "BZERO", "BLANK", unseen)
     if hdu.tiled:
-        return Tiles(hdu, dtype, hdu.shape or (), scaling)
+        return TiledImage(hdu, dtype, hdu.shape or (), scaling)
     return Bytes(hdu.file, hdu.offset, dtype, hdu.shape or (), None, scaling)
 
 

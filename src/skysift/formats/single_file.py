@@ -7,10 +7,11 @@ import zlib
 from collections.abc import Iterable, Iterator
 
 from skysift.errors import OutputError
-from skysift.formats.axes import CREATOR
 from skysift.options import PathLike
 from skysift.store.folder import PARTIAL, Folder
 from skysift.store.local_folder import LocalFolder
+from skysift.store.remote_folder import RemoteFolder
+from skysift.version import CREATOR
 
 _HEAD = 1 << 16
 
@@ -51,17 +52,12 @@ def writing_file(output: PathLike, overwrite: bool, inputs: Iterable[Folder] = (
                     os.fsync(file.fileno())
             os.replace(partial, target.path)
         else:
-            from fsspec.core import url_to_fs
-
-            system, key = url_to_fs(target.path)
-            system.put_file(partial, key)
+            RemoteFolder(target.path).take_file(partial)
 
 
 def _is_ours(target: Folder) -> bool:
     """Our files name their creator near the start. A CSV table is known by its columns."""
-    import fsspec
-
-    with fsspec.open(target.path, "rb") if "://" in target.path else open(target.path, "rb") as file:
+    with target.open() as file:
         head = file.read(_HEAD)
     with contextlib.suppress(zlib.error):
         head = zlib.decompressobj(wbits=31).decompress(head, _HEAD)

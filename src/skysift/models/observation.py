@@ -110,8 +110,8 @@ def observe(
 
     frame = Frame.of(cube.sizes, coords, cube.bands if "energy" in cube.sizes else None)
     if psf is not None:
-        from skysift.analysis.spectra import band_psf, cube_psf
         from skysift.blocks.drivers import Driver
+        from skysift.models.spectra import band_psf, cube_psf
         from skysift.sky.scales import map_geometry
 
         if not any(component.convolved or component.on_image for component in components):
@@ -128,10 +128,10 @@ def observe(
 
 
 def _variable(source: Source, name: str) -> Array:
-    parts = {key: array for key, array in source.arrays.items() if key.startswith(schema.COMPONENT)}
-    if name == "model" and name not in source.arrays and parts:
-        schema.check_components(source.label, {key: array.dims for key, array in parts.items()})
-        return Sum([_variable(source, key) for key in parts])
+    if name == "model" and name not in source.arrays and (model := source.model()):
+        for part in source.components:
+            _variable(source, part)  # which refuses one on another grid
+        return model
     if name not in source.arrays:
         raise InputError(
             f"{source.label} has no variable '{name}' (it has {', '.join(source.arrays)}). Name a template "

@@ -86,7 +86,7 @@ def render(component: Component, like: Any, psf: Any) -> Any:
     if "counts" not in source.arrays:  # a mock has none yet
         sizes: dict[Any, int] = {
             **source.coords.sizes,
-            **{dim: size for a in source.arrays.values() for dim, size in a.sizes.items()},
+            **source.sizes,
         }
         blank = xr.Variable(tuple(sizes), np.broadcast_to(np.uint8(0), tuple(sizes.values())))
         source = dataclasses.replace(source, arrays={**source.arrays, "counts": MemoryArray(blank)})

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 class Command:
     function: str
     purpose: str
-    printer: str = "printing:totals"  # a function in `cli`
+    printer: str = "totals"  # a function of `cli.printing`
     computes: bool = True
     needs_output: bool = True
     makes: str | None = None  # as a step: "cube", "maps", or the ending of its file
@@ -15,7 +15,7 @@ class Command:
 
 
 COMMANDS = {
-    "demo": Command("skysift.demo:demo", "Simulate a sky, and say what was found in it.", "printing:demo"),
+    "demo": Command("skysift.demo:demo", "Simulate a sky, and say what was found in it.", "demo"),
     "simulate": Command("skysift:simulate", "Make a cube of a simulated sky.", makes="cube", reads=None),
     "ingest": Command(
         "skysift:read_fits", "Make a cube from FITS images, HEALPix maps or .npy.", makes="cube", reads=None
@@ -23,21 +23,17 @@ COMMANDS = {
     "bin": Command(
         "skysift:bin_events",
         "Make a cube from event lists.",
-        "printing_events:binned",
+        "binned",
         makes="cube",
         reads=None,
     ),
-    "scan": Command(
-        "skysift:scan", "Test each pixel's counts against the model.", "printing:scan", makes="maps"
-    ),
-    "multiscale": Command(
-        "skysift:multiscale", "Find structure at every scale.", "printing:multiscale", makes="maps"
-    ),
+    "scan": Command("skysift:scan", "Test each pixel's counts against the model.", "scan", makes="maps"),
+    "multiscale": Command("skysift:multiscale", "Find structure at every scale.", "multiscale", makes="maps"),
     "ts-map": Command("skysift:ts_map", "Fit a point source at every pixel.", makes="maps"),
     "detect": Command(
         "skysift:detect",
         "List the sources that the model lacks.",
-        "printing:detect",
+        "detect",
         needs_output=False,
         makes=".ecsv",
     ),
@@ -45,7 +41,7 @@ COMMANDS = {
     "fit": Command(
         "skysift.analysis.fitting:fit_command",
         "Fit the model to the counts.",
-        "printing_fit:fit",
+        "fit",
         needs_output=False,
         makes="cube",
     ),
@@ -58,22 +54,22 @@ COMMANDS = {
     "report": Command(
         "skysift:make_report",
         "Write one page that shows results.",
-        "printing_report:report",
+        "report",
         makes=".html",
         reads="products",
     ),
     "run": Command(
         "skysift:run_workflow",
         "Bring a workflow's products up to date.",
-        "printing_workflow:run",
+        "run",
         computes=False,
     ),
     "submit": Command(
         "skysift:submit_workflow",
         "Send a workflow to the batch system.",
-        "printing_workflow:submit",
+        "submit",
         computes=False,
     ),
-    "info": Command("skysift:info", "Describe a cube or a result.", "printing:info", computes=False),
-    "verify": Command("skysift:verify", "Name each damaged or missing chunk.", "printing:verify", False),
+    "info": Command("skysift:info", "Describe a cube or a result.", "info", computes=False),
+    "verify": Command("skysift:verify", "Name each damaged or missing chunk.", "verify", False),
 }

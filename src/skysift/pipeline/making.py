@@ -6,14 +6,11 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-import xarray as xr
-
 from skysift.blocks.drivers import Unforeseeable
 from skysift.blocks.revising import Revision
 from skysift.blocks.source import Source
 from skysift.blocks.summaries import summary_of
 from skysift.errors import InputError
-from skysift.formats.files import stamp_of
 from skysift.formats.naming import expand
 from skysift.pipeline.places import Place, paths_in
 from skysift.pipeline.steps import Step
@@ -53,7 +50,7 @@ def make(step: Step, place: Place, inputs: Mapping[str, Input], revision: Revisi
     def states() -> dict[str, str]:
         texts = (text for key, value in options.items() for text in paths_in(declared[key], value))
         files = [Folder.at(src.path) for text in texts for src in expand(text)]
-        stamps = {str(file): str(stamp_of(file)) for file in files}
+        stamps = {str(file): str(file.own_stamp()) for file in files}
         return stamps | {name: given.state() for name, given in inputs.items()}
 
     if step.run == "ingest":  # which would open and unpack every file, only to learn that none has changed
@@ -62,9 +59,9 @@ def make(step: Step, place: Place, inputs: Mapping[str, Input], revision: Revisi
         files = digest(VERSION, options, list(states().items()))
         if revision.previous and revision.sound and revision.previous.facts.get("files") == files:
             return {}
-        return {"summary": _summary(_store(step, arguments, options, revision)), "files": files}
+        return {"summary": summary_of(_store(step, arguments, options, revision)), "files": files}
     if step.file is None:
-        return {"summary": _summary(_store(step, arguments, options, revision))}
+        return {"summary": summary_of(_store(step, arguments, options, revision))}
     Destination(revision.shelf.folder, map(Folder.at, paths))  # which refuses an overlap
     shown = {key: without_credentials(str(declared[key].parse(value))) for key, value in options.items()}
     if not revision.is_needed(f"{step.run} {__version__}", shown, before := states(), step.file):
@@ -72,14 +69,14 @@ def make(step: Step, place: Place, inputs: Mapping[str, Input], revision: Revisi
     if revision.dry:
         if step.run != "detect":
             raise Unforeseeable
-        return {"summary": _summary(step.function(*arguments, **options))}
+        return {"summary": summary_of(step.function(*arguments, **options))}
     output = (empty_draft(revision) / step.file).path
     result = step.function(*arguments, **options, output=output, overwrite=False)
     if changed := [name for name, state in states().items() if before.get(name) != state]:
         raise InputError(f"{changed[0]} changed while it was being read. Run the workflow again.")
     if step.run != "detect":
         # Where the file was made is of no use once it has been published.
-        return {"summary": {key: value for key, value in _summary(result).items() if value != output}}
+        return {"summary": {key: value for key, value in summary_of(result).items() if value != output}}
     from skysift.pipeline.source_lists import annotated  # a workflow of maps needs no astropy
 
     return table_facts(annotated(result, geometry_at(paths[0])), revision)
@@ -121,9 +118,3 @@ def _store(step: Step, arguments: list[Any], options: dict[str, Any], revision: 
         return step.function(*arguments, **options, output=(revision.shelf.area / "output").path)
     with tempfile.TemporaryDirectory(prefix="skysift-") as folder:
         return step.function(*arguments, **options, output=os.path.join(folder, "output"))
-
-
-def _summary(result: Any) -> dict[str, Any]:
-    if isinstance(result, xr.Dataset):
-        return summary_of(result)
-    return result if isinstance(result, dict) else result.meta["summary"]

@@ -10,14 +10,6 @@ from typing import Any
 from skysift.options import Option
 
 PLACEHOLDER = re.compile(r"\{(tile|stem)\}")
-# By an option's metavar, those of its values that are not paths.
-_NOT_PATHS = {
-    **dict.fromkeys(("DATASET", "EVENTS", "MAP", "CATALOGUE", "[NAME=]SRC"), r"(?!)"),
-    "SRC": r"(?i)\s*gauss(ian)?\s*:.*",
-    "SRC|CUT": r".*[<>].*",
-    "SRC|own": r"own",
-}
-_NAMED = re.compile(r"([A-Za-z0-9][\w-]*)\s*=\s*(.+)", re.ASCII)
 _HDU = re.compile(r"(\s*\[[^\[\]]+\])+$")
 
 
@@ -65,10 +57,6 @@ class Place:
         return text if "://" in text else os.path.join(base, os.path.expanduser(text))
 
 
-def is_path(option: Option) -> bool:
-    return option.metavar in _NOT_PATHS
-
-
 def paths_in(option: Option, value: Any) -> list[str]:
     """The paths and globs in an option's value."""
     texts = (_split(option, item)[1] for item in (value if isinstance(value, list) else [value]))
@@ -77,7 +65,5 @@ def paths_in(option: Option, value: Any) -> list[str]:
 
 def _split(option: Option, value: str) -> tuple[str, str | None]:
     """What stands before a value's path, and the path if it has one."""
-    if not is_path(option) or re.fullmatch(_NOT_PATHS[option.metavar or ""], value):
-        return value, None
-    named = _NAMED.fullmatch(value) if option.metavar == "[NAME=]SRC" else None
-    return (f"{named[1]}=", named[2]) if named else ("", value)
+    match = option.paths and re.fullmatch(option.paths, value)
+    return (value[: match.start("path")], match["path"]) if match else (value, None)

@@ -9,13 +9,13 @@ import numpy as np
 from astropy.table import Column, Table, vstack
 from scipy.spatial import KDTree
 
-from skysift.blocks.nearby.points import chord
 from skysift.kernels.types import Floats
 from skysift.schema import POSITION_COLUMNS
 from skysift.sky.geometry import Geometry
 from skysift.sky.healpix import HealpixGeometry
 from skysift.sky.lengths import length
-from skysift.sky.scales import in_degrees, pixel_degrees, unit_vectors
+from skysift.sky.scales import in_degrees, pixel_degrees
+from skysift.sky.sphere import angle_of, chord, unit_vectors
 from skysift.store.checksum import seal_json, unseal_json
 from skysift.store.folder import Folder
 from skysift.store.manifest import PRIVATE
@@ -133,4 +133,4 @@ def _depth(table: Table, geometry: Geometry) -> Floats:
         around = astropy_healpix.neighbours(cells, geometry.nside, order="nested")
     rim = np.setdiff1d(around[around >= 0], cells)
     inside, outside = (unit_vectors(*geometry.lonlat(part)).T for part in (np.asarray(table["cell"]), rim))
-    return np.degrees(2 * np.arcsin(np.minimum(KDTree(outside).query(inside)[0] / 2, 1)))
+    return angle_of(KDTree(outside).query(inside)[0])

@@ -1,6 +1,5 @@
 """A step as a workflow's file gives it, checked against the options that its command declares."""
 
-import contextlib
 import pkgutil
 import re
 from collections.abc import Callable, Mapping
@@ -9,9 +8,9 @@ from typing import Any
 
 from skysift.cluster.yaml_file import Section, suggestion
 from skysift.errors import InputError
-from skysift.options import Option, declared, flag
+from skysift.options import Option, declared
 from skysift.pipeline.commands import COMMANDS, Command
-from skysift.pipeline.places import PLACEHOLDER, is_path
+from skysift.pipeline.places import PLACEHOLDER
 
 CUBE = "cube"
 RUNNABLE = [name for name, command in COMMANDS.items() if command.makes]
@@ -168,15 +167,13 @@ def _unknown(key: str, run: str, known: list[str]) -> str:
 def _text(settings: Section, key: str, option: Option, has_tiles: bool) -> Any:
     """A value as the command line would give it, once its parser has accepted it."""
     value = settings[key]
-    if isinstance(value, Section) and option.metavar == "[NAME=]SRC":
+    if isinstance(value, Section) and "(?P<name>" in (option.paths or ""):
         value = [f"{name}={text}" for name, texts in value.items() for text in _listed(texts)]
-    if option.metavar == "SRC|own":
-        with contextlib.suppress(ValueError):
-            value = ["own"] * flag(value)
+
     parts = list(map(_unbraced, _listed(value)))
     if not all(isinstance(part, str) for part in parts):
         raise settings.error(key, f"{key} takes text or a list of it. Put quotes around what holds : or {{.")
-    if is_path(option):
+    if option.paths:
         if len(parts) > 1 and not option.repeated:
             raise settings.error(key, f"{key} takes one path, not a list.")
         for part in parts:

@@ -23,6 +23,7 @@ from skysift.pipeline.steps import Step
 from skysift.pipeline.updating import Terms, pending
 from skysift.pipeline.workflow import Workflow
 from skysift.store.folder import Folder, without_credentials
+from skysift.store.remote_folder import RemoteFolder
 from skysift.version import __version__
 
 AT_ONCE = 32  # tiles on a cluster, since one has too few blocks to keep it busy
@@ -85,7 +86,7 @@ def merge_tables(workflow: Workflow, by_tile: Mapping[str, Results], terms: Term
 
 
 def _merge(step: Step, done: Mapping[str, Results], missing: list[str], revision: Revision) -> dict[str, Any]:
-    from skysift.formats import catalogues
+    from skysift.formats import source_files
     from skysift.pipeline import source_lists
     from skysift.sky.lengths import Length
 
@@ -103,7 +104,7 @@ def _merge(step: Step, done: Mapping[str, Results], missing: list[str], revision
     table.meta["summary"]["missing_tiles"] = missing
     geometry = geometry_at(next(iter(done.values())).inputs[step.inputs[0]].path)
     size = Length(table.meta["within"] / 2, not geometry.on_sky)
-    catalogues.write(table, (empty_draft(revision) / str(step.file)).path, False, size, geometry)
+    source_files.write(table, (empty_draft(revision) / str(step.file)).path, False, size, geometry)
     return table_facts(table, revision)
 
 
@@ -111,11 +112,7 @@ def _matches(pattern: str, base: str) -> list[str]:
     """Files and folders alike."""
     if "://" not in pattern:
         return glob.glob(pattern, root_dir=base, recursive=True)
-    from fsspec.core import url_to_fs
-
-    system, inner = url_to_fs(pattern, use_listings_cache=False)
-    found = (name.rstrip("/") for name in system.glob(inner))
-    return [system.unstrip_protocol(name) for name in found if not posixpath.basename(name).startswith(".")]
+    return [url for url in RemoteFolder(pattern).matches() if not posixpath.basename(url).startswith(".")]
 
 
 def _fixed_part(pattern: str) -> str:

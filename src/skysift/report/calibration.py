@@ -19,7 +19,8 @@ from skysift.kernels.false_rate import rejection_chance
 from skysift.kernels.pixels import BadPixel, Pixels
 from skysift.kernels.poisson import log_tail
 from skysift.kernels.types import Floats
-from skysift.report.pictures import MOST_PANELS, cube_of, has_model, is_cube, span_title
+from skysift.report.labels import span_title
+from skysift.report.pictures import MOST_PANELS, cube_of, has_model, is_cube
 from skysift.store.arrays import Cache, Region
 from skysift.store.checksum import digest
 

@@ -7,7 +7,7 @@ from scipy.special import pdtr
 
 from skysift.report.calibration import CUTS, Calibration
 from skysift.report.curves import curve_colours
-from skysift.report.panels import literal
+from skysift.report.labels import literal
 
 SIZE = (6.0, 6.2)
 _MOST_IN_LEGEND = 12

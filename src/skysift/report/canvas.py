@@ -12,8 +12,9 @@ from astropy.wcs.utils import proj_plane_pixel_area, wcs_to_celestial_frame
 
 from skysift.kernels.types import Floats, Indices
 from skysift.report.reducing import Values, farther
-from skysift.report.tiles import CellTiles, Tiles, cap_around, flat_places, to_lonlat, to_pixel
+from skysift.report.tiles import CellTiles, Tiles, cap_around, flat_places
 from skysift.sky.image import ImageGeometry, plain_wcs
+from skysift.sky.sphere import to_lonlat, to_pixel
 
 _HAMMER_WIDTH = math.degrees(4 * math.sqrt(2))  # of the whole sky, in the plane of the projection
 _WIDEST_PATCH = 60  # degrees of radius; a larger part of the sky is drawn on the whole

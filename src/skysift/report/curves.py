@@ -7,8 +7,7 @@ import xarray as xr
 from matplotlib import colormaps
 
 from skysift.errors import OptionError
-from skysift.report.panels import literal
-from skysift.report.pictures import span_title, with_units
+from skysift.report.labels import literal, span_title, with_units
 
 MOST_CURVES = 64
 _MOST_IN_LEGEND = 12

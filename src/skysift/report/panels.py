@@ -14,7 +14,7 @@ from matplotlib.patheffects import withStroke
 
 from skysift.kernels.types import Floats
 from skysift.report.canvas import Canvas
-from skysift.report.pictures import with_units
+from skysift.report.labels import literal, with_units
 from skysift.report.reducing import Values, farther
 from skysift.report.scales import Scale
 from skysift.report.sources import axis_of
@@ -53,11 +53,6 @@ def _blocky(values: Values, size: int) -> Values:
     high, low = (join.reduceat(join.reduceat(values, rows, 0), columns, 1) for join in (np.fmax, np.fmin))
     blocks = farther(high, low).repeat(np.diff(rows, append=values.shape[0]), 0)
     return blocks.repeat(np.diff(columns, append=values.shape[1]), 1)
-
-
-def literal(text: str) -> str:
-    """Text that matplotlib will not read as mathematics."""
-    return text.replace("$", r"\$")
 
 
 def axes_options(canvas: Canvas) -> dict[str, Any]:

@@ -1,8 +1,7 @@
 """What there is to see in a cube or a result: its quantities, as images for each band."""
 
 import dataclasses
-import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,7 +9,6 @@ import numpy as np
 import xarray as xr
 
 from skysift import schema
-from skysift.blocks.arrays import Broadcast, Constant
 from skysift.blocks.cube import Cube, select
 from skysift.blocks.grid import fit_grid
 from skysift.blocks.source import Source
@@ -18,10 +16,10 @@ from skysift.blocks.study import summed_by_dask
 from skysift.errors import InputError, OptionError
 from skysift.kernels.types import Indices
 from skysift.report.canvas import Canvas
+from skysift.report.labels import span_title, with_units
 from skysift.report.reducing import ReduceCube, ReduceMap, Values, cube_quantity, most_extreme
 from skysift.report.scales import Kind
 from skysift.report.tiles import Tiles, tiles_of, upright
-from skysift.schema import SINGULAR
 from skysift.sky.geometry import Geometry, geometry_of
 from skysift.sky.lengths import Length
 from skysift.sky.scales import in_degrees, pixel_degrees
@@ -123,7 +121,7 @@ class Subject:
             if sum_bands or sum_time:
                 raise OptionError("Only counts and model can be summed. Sum in the analysis, or use `bands`.")
             if bands is not None:
-                source = source_of(dataset.isel(energy=_chosen(source, bands)))
+                source = source.on_bands(source.band_numbers(bands))
             coords, first = source.coords, source.arrays[names[0]].sizes
             if any(source.arrays[name].sizes != first for name in names):
                 raise OptionError(f"{', '.join(names)} have different dimensions. Plot them one at a time.")
@@ -241,13 +239,6 @@ class Subject:
         return degrees / (pixel_degrees(self.geometry) or degrees)
 
 
-def _chosen(source: Source, bands: Any) -> list[int]:
-    """Band numbers, checked as every analysis checks them."""
-    sizes = {dim: size for array in source.arrays.values() for dim, size in array.sizes.items()}
-    blank = dataclasses.replace(source, arrays={"counts": Broadcast(Constant(0.0), sizes)})
-    return list(select(blank, bands, template=True)[1].bands or ())
-
-
 def _on_canvas(tiles: Values, canvas: Canvas, sums: bool, sigma: float, overview: bool) -> Values:
     """From (layer, panel, tile) to (layer, panel, y, x)."""
     images = np.empty((len(tiles), overview + tiles.shape[1], *canvas.shape), np.float32)
@@ -273,34 +264,3 @@ def _ratio(total: Values, pixels: Values) -> Values:
 def _mean(name: str, counts: Values, model: Values, pixels: Values) -> Values:
     values = cube_quantity(name, counts, model)
     return np.where(pixels > 0, values, np.nan) if name == "deviation" else _ratio(values, pixels)
-
-
-def with_units(text: str, attrs: Mapping[Any, Any]) -> str:
-    return f"{text} ({attrs['units']})" if attrs.get("units") else text
-
-
-def span_title(coords: xr.Dataset, dim: str, positions: range | None) -> str:
-    """Such as '1–3.16 GeV', for some positions along a dimension, or for what is left of it after a sum."""
-    names = [f"{dim}_{end}" for end in ("min", "max")]
-    names = names if all(name in coords for name in names) else [dim, dim]
-    word = SINGULAR.get(dim, dim)
-    if names[0] not in coords or coords[names[0]].ndim != (positions is not None):
-        return f"{word} {'–'.join(map(str, sorted({positions[0], positions[-1]})))}" if positions else ""
-    values = [
-        coords[name].values[positions[end] if positions else ()]
-        for name, end in zip(names, (0, -1), strict=True)
-    ]
-    units = str(coords[names[0]].attrs.get("units", ""))
-    if (
-        dim == "energy"
-        and units in (ladder := ["eV", "keV", "MeV", "GeV", "TeV"])
-        and 0 < values[0] < math.inf
-    ):
-        steps = min(max(int(math.log10(values[0]) + 1e-6) // 3, 0), 4 - ladder.index(units))
-        values, units = [value / 1000**steps for value in values], ladder[ladder.index(units) + steps]
-    prefix = "" if units and dim == "energy" else f"{word if isinstance(values[0], np.integer) else dim} "
-    digits = 4 if dim == "energy" else 8
-    texts = [
-        f"{float(f'{v:.{digits}g}'):.12g}" if np.asarray(v).dtype.kind == "f" else str(v)[:19] for v in values
-    ]
-    return f"{prefix}{'–'.join(dict.fromkeys(texts))} {units}".strip()

@@ -11,8 +11,8 @@ from astropy.table import Table
 from skysift.blocks.source import open_cube
 from skysift.blocks.summaries import summary_of
 from skysift.errors import InputError
+from skysift.formats.source_files import read_table, table_format
 from skysift.report.pictures import is_cube
-from skysift.report.sources import read_table, table_format
 from skysift.store.folder import Folder
 
 

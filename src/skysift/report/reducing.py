@@ -13,6 +13,7 @@ from skysift.blocks.cube import Cube
 from skysift.blocks.drivers import Driver
 from skysift.blocks.grid import Block
 from skysift.blocks.passes import Maps, Pass, Summary
+from skysift.kernels.deviance import deviation
 from skysift.kernels.types import Indices
 from skysift.report.tiles import Tiles, bin_axis
 from skysift.store.arrays import Array, Cache
@@ -35,7 +36,6 @@ def cube_quantity(name: str, counts: NDArray[Any], model: NDArray[Any]) -> NDArr
         return counts if name == "counts" else model
     if name == "difference":
         return counts - model
-    from skysift.analysis.fitting.plots import deviation  # the fitting package is slow to load
 
     return deviation(counts, model)
 

@@ -1,9 +1,7 @@
-"""Source tables to draw: reading them, and finding their rows on a map."""
+"""Find a source table's rows on a map."""
 
 import contextlib
-import json
 import os
-import warnings
 from typing import Any
 
 import astropy.units as u
@@ -12,51 +10,21 @@ import xarray as xr
 from astropy.coordinates import SkyCoord
 from astropy.table import Table
 
-from skysift.errors import InputError, NotFoundError
-from skysift.formats.catalogues import FORMATS, read_known
+from skysift.errors import InputError
+from skysift.formats.catalogues import read_known, table_of
+from skysift.formats.source_files import read_table
 from skysift.kernels.types import Floats, Indices
 from skysift.report.canvas import Canvas
-from skysift.report.tiles import CellTiles, Tiles, cell_places, flat_places, to_pixel
+from skysift.report.tiles import CellTiles, Tiles, cell_places, flat_places
 from skysift.sky.scales import pixel_degrees
-from skysift.store.folder import Folder
+from skysift.sky.sphere import to_pixel
 
 STAMP = 25  # pixels on a side of a cutout
 
 
-def table_format(path: str) -> str | None:
-    return next((form for ending, form in FORMATS.items() if path.lower().endswith(ending)), None)
-
-
-def read_table(path: str) -> Table:
-    """A source table, with the summary of the search in `meta` if the format keeps it."""
-    import fsspec
-
-    place, form = Folder.at(path), table_format(path)
-    if form in (None, "ds9"):
-        raise InputError(f"{place} is not a source table. Name one in .ecsv, .fits, .csv or .vot.")
-    if not place.is_file():
-        raise NotFoundError(f"{place} does not exist. Name a table that `skysift detect` wrote.")
-    try:
-        with warnings.catch_warnings(action="ignore"):
-            if "://" not in place.path:
-                table = Table.read(place.path, format=form)
-            else:
-                with fsspec.open(place.path, "rb") as file:
-                    table = Table.read(file, format=form)
-    except (ValueError, OSError, KeyError, IndexError) as error:
-        raise InputError(
-            f"{place} cannot be read as a source table ({str(error).strip()[:150]}). Name a table that "
-            "`skysift detect` wrote; maps in FITS need `skysift ingest` first."
-        ) from None
-    table.convert_bytestring_to_unicode()
-    if "SUMMARY" in table.meta:
-        table.meta["summary"] = json.loads(table.meta["SUMMARY"])
-    return table
-
-
 def as_table(sources: Any) -> Table:
     if isinstance(sources, SkyCoord):
-        return Table({"ra": sources.icrs.ra.deg.reshape(-1), "dec": sources.icrs.dec.deg.reshape(-1)})
+        return table_of(sources)
     if isinstance(sources, str | os.PathLike):
         with contextlib.suppress(InputError):
             if {"x", "cell"} & set((table := read_table(os.fspath(sources))).colnames):

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from skysift.report.pictures import span_title
+from skysift.report.labels import span_title
 from skysift.report.products import Product
 from skysift.schema import ANGLE_COLUMNS, DECIMALS, SINGULAR
 from skysift.wording import number_text
@@ -81,9 +81,9 @@ def band_tables(product: Product) -> list[Listing]:
 
 
 def fit_table(product: Product) -> str:
-    from skysift.analysis.fitting.result import report
+    from skysift.analysis.fitting.text import fit_lines
 
-    return "\n".join(report(product.summary))
+    return "\n".join(fit_lines(product.summary))
 
 
 def source_table(product: Product) -> Listing:

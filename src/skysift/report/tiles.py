@@ -15,6 +15,7 @@ from skysift.kernels.types import Floats, Indices
 from skysift.sky.geometry import Geometry, geometry_of
 from skysift.sky.healpix import HealpixGeometry
 from skysift.sky.image import ImageGeometry
+from skysift.sky.sphere import angle_of, lonlat_of, to_lonlat, to_pixel, unit_vectors
 
 _SAMPLED_CELLS = 50_000
 
@@ -33,26 +34,11 @@ def upright(dataset: xr.Dataset) -> xr.Dataset:
     return dataset.isel({dim: slice(None, None, -1) for dim, flip in flips.items() if flip})
 
 
-def to_lonlat(wcs: WCS, x: Any, y: Any) -> tuple[Floats, Floats]:
-    """Degrees in the WCS's own frame; NaN off the sky."""
-    world = wcs.pixel_to_world_values(x, y)
-    return world[wcs.wcs.lng], world[wcs.wcs.lat]
-
-
-def to_pixel(wcs: WCS, lon: Any, lat: Any) -> tuple[Floats, Floats]:
-    return wcs.world_to_pixel_values(*((lat, lon) if wcs.wcs.lng else (lon, lat)))
-
-
 def flat_places(x: Floats, y: Floats, shape: tuple[int, ...]) -> Indices:
     """The pixel at each position, in a flattened image; -1 outside."""
     column, row = np.floor(x + 0.5), np.floor(y + 0.5)
     inside = (column >= 0) & (column < shape[1]) & (row >= 0) & (row < shape[0])
     return np.where(inside, row * shape[1] + column, -1).astype(np.int64)
-
-
-def unit_vectors(lon: Floats, lat: Floats) -> Floats:
-    lon, lat = np.radians(lon), np.radians(lat)
-    return np.stack([np.cos(lat) * np.cos(lon), np.cos(lat) * np.sin(lon), np.sin(lat)], axis=-1)
 
 
 def bin_axis(values: NDArray[Any], axis: int, start: int, factor: int, join: np.ufunc) -> NDArray[Any]:
@@ -151,13 +137,10 @@ Tiles = ImageTiles | CellTiles
 
 def cell_places(geometry: HealpixGeometry, lon: Floats, lat: Floats) -> Indices:
     """The place along `cell` of each position; -1 where the map has none."""
-    known, cells = np.isfinite(lon + lat), geometry.cells
+    known = np.isfinite(lon + lat)
     wanted = np.full(lon.shape, -1)
     wanted[known] = lonlat_to_healpix(lon[known] * u.deg, lat[known] * u.deg, geometry.nside, order="nested")
-    if isinstance(cells, range):
-        return np.where((wanted >= cells.start) & (wanted < cells.stop), wanted - cells.start, -1)
-    places = np.searchsorted(cells, wanted).clip(max=len(cells) - 1)
-    return np.where(cells[places] == wanted, places, -1)
+    return geometry.places(wanted)
 
 
 def cap_around(geometry: HealpixGeometry) -> tuple[float, float, float]:
@@ -166,13 +149,12 @@ def cap_around(geometry: HealpixGeometry) -> tuple[float, float, float]:
     vectors = unit_vectors(
         *geometry.lonlat(np.r_[geometry.numbers(slice(0, None, step)), geometry.cells[-1]])
     )
-    mean = vectors.mean(axis=0)
-    if np.linalg.norm(mean) < 0.5:
+    mean = vectors.mean(axis=1)
+    if (size := np.linalg.norm(mean)) < 0.5:
         return 0.0, 0.0, 180.0
-    x, y, z = mean = mean / np.linalg.norm(mean)
-    radius = math.degrees(2 * math.asin(min(np.linalg.norm(vectors - mean, axis=1).max() / 2, 1)))
-    margin = 70 * math.sqrt(step) / geometry.nside
-    return math.degrees(math.atan2(y, x)), math.degrees(math.atan2(z, math.hypot(x, y))), radius + margin
+    lon, lat = lonlat_of(mean)
+    radius = angle_of(np.linalg.norm(vectors.T - mean / size, axis=1).max())
+    return float(lon), float(lat), float(radius) + 70 * math.sqrt(step) / geometry.nside
 
 
 def tiles_of(geometry: Geometry | None, sizes: dict[str, int], side: int) -> Tiles:

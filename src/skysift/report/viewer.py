@@ -19,8 +19,8 @@ from skysift.report.reducing import Values
 from skysift.report.scales import Scale, scale_for
 from skysift.report.sources import STAMP, axis_of, canvas_positions, stamp_places
 from skysift.report.tables import MOST_ROWS
-from skysift.report.tiles import to_lonlat, unit_vectors
 from skysift.sky.lengths import Length
+from skysift.sky.sphere import to_lonlat, unit_vectors
 
 MOST_CUTOUTS = 200
 _WIDEST = 2048
@@ -182,7 +182,7 @@ def _described(canvas: Canvas, subject: Subject) -> dict[str, Any]:
         return described | {"hammer": True, "lines": lines}
     x, y = (np.linspace(-0.5, n - 0.5, max(_NODES * n // max(canvas.shape), 2) + 1) for n in (width, height))
     lon, lat = to_lonlat(canvas.wcs, *np.meshgrid(x, y))
-    described["mesh"] = _listed(unit_vectors(lon, lat), described["decimals"] + 3)
+    described["mesh"] = _listed(np.moveaxis(unit_vectors(lon, lat), 0, -1), described["decimals"] + 3)
     if (known := np.isfinite(lon + lat)).any():
         middle = lon[known][known.sum() // 2]
         spans = [(a.min(), a.max()) for a in (middle + (lon[known] - middle + 180) % 360 - 180, lat[known])]

@@ -1,7 +1,9 @@
 """The geometry of a HEALPix map: NESTED pixel numbers of all or part of the sky."""
 
 import math
+from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import astropy.units as u
@@ -13,6 +15,7 @@ from astropy.coordinates import SkyCoord, angular_separation
 from numpy.typing import ArrayLike, NDArray
 
 from skysift.errors import InputError
+from skysift.kernels.types import Floats, Indices
 from skysift.sky.marker import sky_coordinate
 
 LARGEST_NSIDE = 1 << 29
@@ -34,6 +37,10 @@ class HealpixGeometry:
     @property
     def sizes(self) -> dict[str, int]:
         return {"cell": len(self.cells)}
+
+    @property
+    def pixels(self) -> dict[str, Cells]:
+        return {"cell": self.cells}
 
     @property
     def on_sky(self) -> bool:
@@ -65,9 +72,25 @@ class HealpixGeometry:
         lon, lat = astropy_healpix.healpix_to_lonlat(cells, self.nside, order="nested")
         return lon.deg, lat.deg
 
+    def centres(self, region: Mapping[str, slice]) -> tuple[Floats, Floats]:
+        return self.lonlat(self.numbers(region.get("cell", slice(None))))
+
+    def places(self, wanted: Indices) -> Indices:
+        """Where pixels lie along `cell`; -1 for those that the map lacks."""
+        cells = self.cells
+        if isinstance(cells, range):
+            return np.where((wanted >= cells.start) & (wanted < cells.stop), wanted - cells.start, -1)
+        found = np.searchsorted(cells, wanted, sorter=self._order).clip(max=len(cells) - 1)
+        found = found if self._order is None else self._order[found]
+        return np.where(cells[found] == wanted, found, -1)
+
+    @cached_property
+    def _order(self) -> Indices | None:
+        return None if (np.diff(self.cells) > 0).all() else np.argsort(self.cells)
+
     def sky_coords(self) -> SkyCoord:
         """The centre of every pixel."""
-        return SkyCoord(*self.lonlat(self.numbers()), unit="deg", frame=self.frame())
+        return SkyCoord(*self.centres({}), unit="deg", frame=self.frame())
 
     def describe(self) -> str:
         part = "all sky" if self.all_sky else f"{len(self.cells):,} pixels"

@@ -1,6 +1,7 @@
 """The geometry of an image: a FITS WCS header, and which of its pixels a cube holds."""
 
 import warnings
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,10 +14,18 @@ from astropy.wcs.utils import proj_plane_pixel_scales, wcs_to_celestial_frame
 from astropy.wcs.wcs import WCSHDO_SIP
 from numpy.typing import ArrayLike, NDArray
 
+from skysift.kernels.types import Floats
 from skysift.sky.edges import Edges
 from skysift.sky.marker import sky_coordinate
+from skysift.sky.sphere import to_lonlat
 
 _SLACK = 0.05  # pixels by which a header's rounding may miss the seam or a pole
+
+SKY_AXES = {
+    "icrs": ("RA--", "DEC-"),
+    "galactic": ("GLON", "GLAT"),
+    "barycentricmeanecliptic": ("ELON", "ELAT"),
+}
 
 
 @dataclass(frozen=True)
@@ -37,13 +46,18 @@ class ImageGeometry:
         return {"y": len(self.rows), "x": len(self.columns)}
 
     @property
+    def pixels(self) -> dict[str, range]:
+        """The numbers along each dimension."""
+        return {"y": self.rows, "x": self.columns}
+
+    @property
     def on_sky(self) -> bool:
         return bool(self.header) and self.frame() is not None
 
     def coords(self) -> dict[str, xr.Variable]:
-        pixels = {"y": self.rows, "x": self.columns}
         coords = {
-            dim: xr.Variable(dim, np.arange(run.start, run.stop, run.step)) for dim, run in pixels.items()
+            dim: xr.Variable(dim, np.arange(run.start, run.stop, run.step))
+            for dim, run in self.pixels.items()
         }
         return coords | (sky_coordinate({"fits_header": self.header}) if self.header else {})
 
@@ -94,6 +108,14 @@ class ImageGeometry:
 
         return Edges(True, pole(0), pole(len(self.rows) - 1))
 
+    def has_rim(self) -> bool:
+        """Whether some pixels are off the sky, as the corners of an Aitoff map are. They reach the border."""
+        if not self.on_sky:
+            return False
+        rows, columns = np.asarray(self.rows), np.asarray(self.columns)
+        sides = [(columns, rows[[0, -1], None]), (columns[[0, -1]], rows[:, None])]
+        return not all(np.isfinite(self.lonlat(x, y)[1]).all() for x, y in sides)
+
     def frame(self) -> Any:
         """astropy's frame, or None if the axes are not on the sky."""
         wcs = self.parent_wcs()
@@ -109,14 +131,20 @@ class ImageGeometry:
 
     def lonlat(self, x: ArrayLike, y: ArrayLike) -> tuple[NDArray[np.float64], NDArray[np.float64]]:
         """Degrees in the image's frame, at the parent's pixel numbers; NaN off the sky."""
-        wcs = self.parent_wcs()
-        world = wcs.all_pix2world(*np.broadcast_arrays(x, y), 0)
-        return world[wcs.wcs.lng], world[wcs.wcs.lat]
+        return to_lonlat(self.parent_wcs(), x, y)
+
+    def in_parent(self, x: Any, y: Any) -> tuple[Any, Any]:
+        """Positions in the array, as the parent's pixel numbers."""
+        return self.columns.start + self.columns.step * x, self.rows.start + self.rows.step * y
+
+    def centres(self, region: Mapping[str, slice]) -> tuple[Floats, Floats]:
+        """The longitude and latitude of each pixel of a region."""
+        rows, columns = (np.asarray(run[region.get(dim, slice(None))]) for dim, run in self.pixels.items())
+        return self.lonlat(columns, rows[:, None])
 
     def sky_coords(self) -> SkyCoord:
         """The centre of every pixel."""
-        lon, lat = self.lonlat(np.asarray(self.columns)[None, :], np.asarray(self.rows)[:, None])
-        return SkyCoord(lon, lat, unit="deg", frame=self.frame())
+        return SkyCoord(*self.centres({}), unit="deg", frame=self.frame())
 
     def describe(self) -> str:
         if not self.on_sky:
@@ -155,9 +183,7 @@ def plain_wcs(
 ) -> WCS:
     """Square pixels of `scale` degrees around a centre, with north up and longitude rising to the left."""
     wcs = WCS(naxis=2)
-    axes = {"galactic": ("GLON", "GLAT"), "barycentricmeanecliptic": ("ELON", "ELAT")}.get(
-        frame, ("RA--", "DEC-")
-    )
+    axes = SKY_AXES.get(frame, SKY_AXES["icrs"])
     wcs.wcs.ctype = [f"{axis}-{projection}" for axis in axes]
     wcs.wcs.cunit = ["deg", "deg"]
     wcs.wcs.crpix = [(shape[1] + 1) / 2, (shape[0] + 1) / 2]

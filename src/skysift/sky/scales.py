@@ -13,6 +13,7 @@ from skysift.sky.geometry import Geometry, evenly_spaced, geometry_of
 from skysift.sky.healpix import HealpixGeometry, nside_of
 from skysift.sky.image import ImageGeometry
 from skysift.sky.lengths import Length
+from skysift.sky.sphere import unit_vectors
 from skysift.wording import show_sizes
 
 
@@ -54,16 +55,9 @@ def in_degrees(size: Length, geometry: Geometry) -> float:
     return size.value * scale if size.in_pixels else size.value
 
 
-def unit_vectors(lon: Any, lat: Any) -> Floats:
-    """From degrees, with the three components on the first axis."""
-    lon, lat = np.radians(lon), np.radians(lat)
-    return np.stack(np.broadcast_arrays(np.cos(lat) * np.cos(lon), np.cos(lat) * np.sin(lon), np.sin(lat)))
-
-
 def vectors_at(geometry: ImageGeometry, x: Any, y: Any) -> Floats:
     """Unit vectors at positions in the array; NaN off the sky."""
-    columns, rows = geometry.columns, geometry.rows
-    return unit_vectors(*geometry.lonlat(columns.start + columns.step * x, rows.start + rows.step * y))
+    return unit_vectors(*geometry.lonlat(*geometry.in_parent(x, y)))
 
 
 def metrics_at(geometry: ImageGeometry, x: Any, y: Any) -> Floats:

@@ -3,9 +3,12 @@
 import os
 import posixpath
 import re
+import socket
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
+from typing import IO
 
+from skysift.errors import OutputError
 from skysift.options import PathLike
 
 PARTIAL = ".partial"
@@ -39,6 +42,18 @@ class Folder(ABC):
     def holds(self, other: "Folder") -> bool:
         return (other.path + "/").startswith(self.path.rstrip("/") + "/")
 
+    def own_stamp(self) -> str | None:
+        """That of the file at this very path."""
+        return self.beside("").stamp(posixpath.basename(self.path))
+
+    def check_shared(self, key: str) -> None:
+        """Refuse unless a file that the driver wrote is there, or a worker would fill a folder of its own."""
+        if self.stamp(key) is None:
+            raise OutputError(
+                f"The work folder {self} cannot be seen from {socket.gethostname()}. "
+                "Put the output on storage that every worker shares."
+            )
+
     def _moved(self, path: str) -> "Folder":
         moved = object.__new__(type(self))
         moved.__dict__.update(self.__dict__, path=path)
@@ -47,6 +62,14 @@ class Folder(ABC):
     @abstractmethod
     def read(self, key: str) -> bytes | None:
         """A file's bytes, or None if there is no such file."""
+
+    @abstractmethod
+    def read_range(self, key: str, start: int, length: int) -> bytes | None:
+        """Some of a file's bytes, or None if there is no such file."""
+
+    @abstractmethod
+    def open(self) -> IO[bytes]:
+        """The file at this very path, to read."""
 
     @abstractmethod
     def write(self, key: str, *parts: bytes) -> None:

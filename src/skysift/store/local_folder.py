@@ -6,7 +6,7 @@ import shutil
 import uuid
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any
+from typing import IO, Any
 
 from skysift.store.folder import PARTIAL, Folder
 
@@ -21,6 +21,15 @@ class LocalFolder(Folder):
                 return file.readall()
         except (FileNotFoundError, NotADirectoryError):
             return None
+
+    def read_range(self, key: str, start: int, length: int) -> bytes | None:
+        with contextlib.suppress(FileNotFoundError), open(f"{self.path}/{key}", "rb", buffering=0) as file:
+            file.seek(start)
+            return file.read(length)
+        return None
+
+    def open(self) -> IO[bytes]:
+        return open(self.path, "rb")
 
     def write(self, key: str, *parts: bytes) -> None:
         target = f"{self.path}/{key}"

@@ -116,7 +116,6 @@ class Store:
     folder: Folder
     arrays: dict[str, StoredArray]
     attrs: dict[str, Any]
-    ours: bool
 
 
 def open_store(folder: Folder) -> Store:
@@ -164,7 +163,7 @@ def open_store(folder: Folder) -> Store:
                 ) from None
     if listed and (manifest.read(folder) or {}).get("run") != listed["run"]:
         raise InputError(f"{folder} was replaced while it was being opened. Open it again.")
-    return Store(folder, arrays, root.get("attributes") or {}, listed is not None)
+    return Store(folder, arrays, root.get("attributes") or {})
 
 
 def _not_a_store(folder: Folder) -> InputError:

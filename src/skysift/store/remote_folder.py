@@ -5,16 +5,15 @@ import errno
 import posixpath
 import re
 import time
-from collections.abc import Callable, Container, Iterable, Iterator
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Callable, Container, Iterator
 from dataclasses import dataclass
 from datetime import datetime
 from http import HTTPStatus
-from itertools import islice
-from typing import Any
+from typing import IO, Any
 
-from skysift.errors import InputError, OutputError, install_command
+from skysift.errors import InputError, NotFoundError, OutputError, install_command
 from skysift.store.folder import Folder, without_credentials
+from skysift.store.threads import in_parallel
 
 REQUESTS = 32  # to one server at a time
 PATIENCE = 120.0  # seconds for which a server that has answered before may stay silent
@@ -76,10 +75,31 @@ class RemoteFolder(Folder):
     def read(self, key: str) -> bytes | None:
         return self._call("cat_file", key)
 
+    def read_range(self, key: str, start: int, length: int) -> bytes | None:
+        return self._call("cat_file", key, start=start, end=start + length)
+
+    def open(self) -> IO[bytes]:
+        if (file := self._call("open", "", "rb")) is None:
+            raise NotFoundError(f"{self} does not exist. Check the path.")
+        return file
+
+    def matches(self) -> list[str]:
+        """The URLs that this path names as a glob."""
+        system = self._locate()[0]
+        return [system.unstrip_protocol(name.rstrip("/")) for name in self._call("glob", "") or ()]
+
     def write(self, key: str, *parts: bytes) -> None:
         system, path = self._locate(key)
+        self._upload(system.pipe_file, path, b"".join(parts))
+
+    def take_file(self, local: str) -> None:
+        """Put a local file at this very path."""
+        system, path = self._locate()
+        self._upload(system.put_file, local, path)
+
+    def _upload(self, function: Callable[..., Any], *args: Any) -> None:
         try:
-            self._patiently(system.pipe_file, path, b"".join(parts))
+            self._patiently(function, *args)
         except FileNotFoundError:
             bucket = without_credentials("/".join(self.path.split("/")[:3]))
             raise OutputError(f"The bucket {bucket} does not exist. Create it, or choose another.") from None
@@ -154,16 +174,6 @@ class RemoteFolder(Folder):
     def _each_file(self, action: Callable[[str], None]) -> None:
         for _ in in_parallel(action, (key for key, _ in self.files()), REQUESTS):
             pass
-
-
-def in_parallel(
-    function: Callable[[Any], Any], items: Iterable[Any], threads: int
-) -> Iterator[tuple[Any, Any]]:
-    """Each item with its result, in bounded memory."""
-    stream = iter(items)
-    with ThreadPoolExecutor(threads) as pool:
-        while batch := list(islice(stream, 1024)):
-            yield from zip(batch, pool.map(function, batch), strict=True)
 
 
 def _is_full(error: Exception) -> bool:

@@ -16,7 +16,8 @@ from skysift.store.layout import Index
 from skysift.store.local_folder import LocalFolder
 from skysift.store.manifest import MANIFEST, PRIVATE, RECORDS, REMEDY, ROOT
 from skysift.store.reading import StoredArray, open_store
-from skysift.store.remote_folder import REQUESTS, in_parallel
+from skysift.store.remote_folder import REQUESTS
+from skysift.store.threads import in_parallel
 
 
 @checked

@@ -8,7 +8,7 @@ import xarray as xr
 from numpy.typing import ArrayLike
 
 from skysift import schema
-from skysift.analysis.distribution.mass import COMPONENT, Factor, Kind, Mass
+from skysift.analysis.distribution.mass import MIXED, Factor, Kind, Mass
 from skysift.analysis.distribution.space import Space
 from skysift.blocks.arrays import MemoryArray, Sum
 from skysift.blocks.source import Source, check_structure, missing_variable
@@ -66,8 +66,7 @@ def from_cube(
     """A variable of a cube, or the mixture of its model's components, under the cube's masks."""
     if "counts" in source.arrays:
         check_structure(source)
-    # Sorted, since a store may list its arrays in any order.
-    parts = {name: source.arrays[name] for name in sorted(source.arrays) if name.startswith(schema.COMPONENT)}
+    parts = source.components
     arrays = ({"model": Sum(list(parts.values()))} if parts else {}) | source.arrays
     is_mixture = variable == COMPONENTS and variable not in arrays
     if is_mixture and not parts:
@@ -100,12 +99,12 @@ def from_cube(
 
 
 def with_components(space: Space, names: list[Any]) -> Space:
-    if COMPONENT in space.sizes:
+    if MIXED in space.sizes:
         raise InputError(
-            f"{space.label} has a dimension {COMPONENT!r} already. Rename it, or mix all the parts at once."
+            f"{space.label} has a dimension {MIXED!r} already. Rename it, or mix all the parts at once."
         )
-    coords = space.coords.drop_vars(COMPONENT, errors="ignore").assign_coords({COMPONENT: names})
-    return Space(space.label, {COMPONENT: len(names), **space.sizes}, coords, space.edged)
+    coords = space.coords.drop_vars(MIXED, errors="ignore").assign_coords({MIXED: names})
+    return Space(space.label, {MIXED: len(names), **space.sizes}, coords, space.edged)
 
 
 def _sizes(source: Source, arrays: Mapping[str, Array], variable: str) -> dict[str, int]:

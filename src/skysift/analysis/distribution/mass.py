@@ -24,7 +24,7 @@ from skysift.wording import at_place
 
 Kind = Literal["amount", "log", "counts", "model", "mask", "exposure", "present"]
 
-COMPONENT = "component"
+MIXED = "component"  # the dimension of a mixture
 SLAB_CELLS = 1 << 22  # read at a time, which bounds every temporary array
 _LOG_SLAB_CELLS = 1 << 18  # NumPy goes over these several times, so they should stay in the cache
 _RUN_CELLS = 2048  # the shortest stretch of memory that is read at full speed
@@ -88,7 +88,7 @@ class Mass:
 
     @staticmethod
     def mixture(parts: Sequence["Mass"]) -> "Mass":
-        sizes = {COMPONENT: len(parts), **parts[0].sizes}
+        sizes = {MIXED: len(parts), **parts[0].sizes}
         terms = tuple(part.terms[0] for part in parts)
         return Mass(parts[0].label, sizes, terms, True, any(part.log for part in parts))
 
@@ -117,7 +117,7 @@ class Mass:
     @functools.cached_property
     def unit(self) -> dict[str, int]:
         """The smallest shape that is efficient to read."""
-        sizes = {d: n for d, n in self.sizes.items() if not (self.is_mixture and d == COMPONENT)}
+        sizes = {d: n for d, n in self.sizes.items() if not (self.is_mixture and d == MIXED)}
         if self.is_chunked:
             unit = dict(zip(sizes, fit_grid(sizes, self.arrays, most=cells(sizes)).block_shape, strict=True))
         else:
@@ -137,7 +137,7 @@ class Mass:
             sums.transpose([kept.index(dim) for dim in region if dim in kept]),
             [axis for axis, dim in enumerate(region) if dim not in kept],
         )
-        steps = (self.unit if self.is_chunked else {}) | ({COMPONENT: 1} if self.is_mixture else {})
+        steps = (self.unit if self.is_chunked else {}) | ({MIXED: 1} if self.is_mixture else {})
         for piece in pieces(region, steps):
             for slab in small_pieces(piece, _LOG_SLAB_CELLS if self.log else SLAB_CELLS):
                 target = (
@@ -158,7 +158,7 @@ class Mass:
             )
 
     def _add(self, slab: Region, cache: Cache, out: Floats) -> None:
-        term = self.terms[slab[COMPONENT].start if self.is_mixture else 0]
+        term = self.terms[slab[MIXED].start if self.is_mixture else 0]
         (main, values), *rest = ((f, f.array.aligned(slab, tuple(slab), cache)) for f in term)
         gates = [gate for f, read in rest if f.kind in _GATES and not (gate := _GATES[f.kind](read)).all()]
         used = functools.reduce(np.logical_and, gates or [np.ones((1,) * len(slab), np.bool_)])

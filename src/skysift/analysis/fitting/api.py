@@ -7,12 +7,12 @@ from collections.abc import Sequence
 from typing import Annotated, Any
 
 from skysift import schema
-from skysift.analysis.exclusions import Exclude
+from skysift.analysis.exclusions import Exclude, recorded
 from skysift.analysis.fitting.excluding import without
 from skysift.analysis.fitting.output import cube_passes
 from skysift.analysis.fitting.result import FitResult, profile_intervals, state_of
 from skysift.analysis.fitting.solving import solve
-from skysift.analysis.fitting.verdict import summary_of
+from skysift.analysis.fitting.verdict import verdict_on
 from skysift.blocks import summaries
 from skysift.blocks.drivers import Driver
 from skysift.blocks.jobs import Job
@@ -20,13 +20,13 @@ from skysift.blocks.passes import Pass
 from skysift.blocks.source import CubeArgument, Source
 from skysift.errors import OptionError
 from skysift.formats.copying import with_counts_type
-from skysift.formats.ingest import Ordering
 from skysift.formats.psf import Psf
 from skysift.models import Component, Constant, Gaussian, PointSource, Sersic, Template
 from skysift.models.observation import observe
 from skysift.options import (
     Bands,
     Option,
+    Ordering,
     Output,
     Overwrite,
     SumBands,
@@ -95,7 +95,7 @@ def fit(
     FitResult
         Values, errors and the fitted model. Check `converged` and `warnings`.
     """
-    source = cube if isinstance(cube, Source) else Source.of(cube)
+    source = Source.of(cube)
     chosen = _components(components or _templates(source))
     whole_sky, coords = observe(source, chosen, psf, bands=bands, sum_bands=sum_bands, sum_time=sum_time)
     for dim in schema.LEADING:
@@ -104,7 +104,7 @@ def fit(
 
     def summarised(driver: Driver) -> dict[str, Any]:
         solution = solve(fitted, driver, likelihood != "poisson", max_iterations)
-        summary = summary_of(solution)
+        summary = verdict_on(solution)
         if intervals and summary["converged"]:
             ends = profile_intervals(solution.problem, summary, summary["free"], 1.0)
             summary["intervals"] = {name: list(pair) for name, pair in ends.items()}
@@ -121,7 +121,7 @@ def fit(
         "components": list(map(_recorded, chosen)),
         "likelihood": likelihood,
         "psf": None if psf is None else digest(whole_sky.frame.psf),
-        "exclude": [text if isinstance(text, str) else "an array" for text in exclude or ()],
+        "exclude": recorded(exclude),
         "ordering": ordering,
         "bands": fitted.cube.bands and list(fitted.cube.bands),
         "sum_bands": sum_bands,
@@ -181,7 +181,7 @@ def fit_command(
     components += [Constant(per_band=per_band)] * constant
     components += [Sersic()] * sersic + [Gaussian()] * gaussian + [PointSource()] * point_source
     return fit(
-        source,  # type: ignore[arg-type]
+        source,
         components or _templates(source, per_band),
         likelihood=likelihood,
         psf=psf,
@@ -198,7 +198,7 @@ def fit_command(
 
 
 def _templates(source: Source, per_band: bool = False) -> list[Component]:
-    names = sorted(name for name in source.arrays if name.startswith(schema.COMPONENT))
+    names = list(source.components)
     if not names and "counts" in source.arrays and "model" not in source.arrays:
         raise OptionError(
             f"{source.label} has no model to scale. Name what to fit, such as --sersic or Sersic()."

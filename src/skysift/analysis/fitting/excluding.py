@@ -14,9 +14,6 @@ def without(
     observation: Observation, exclusions: Sequence[Any], source: Source, ordering: str | None
 ) -> Observation:
     """The observation with these pixels masked too."""
-    if not exclusions:
-        return observation
-    from skysift.formats.derived import Usable
 
     cube, maps = observation.cube, []
     for exclusion in exclusions:
@@ -26,7 +23,4 @@ def without(
                 f"An exclusion differs along {summed.pop()}, which is summed. Give a single map."
             )
         maps.append(cube.on_bands(array))
-    mask = Usable([cube.arrays["mask"]] if "mask" in cube.arrays else [], maps)
-    return dataclasses.replace(
-        observation, cube=dataclasses.replace(cube, arrays={**cube.arrays, "mask": mask})
-    )
+    return dataclasses.replace(observation, cube=cube.without(maps))

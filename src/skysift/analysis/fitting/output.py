@@ -4,10 +4,10 @@ from dataclasses import dataclass
 from typing import Any
 
 from skysift.analysis.fitting.problem import State
+from skysift.blocks.arrays import Usable
 from skysift.blocks.passes import Pass, Summary
 from skysift.blocks.source import Source
 from skysift.formats.copying import copy_passes
-from skysift.formats.derived import Usable
 from skysift.models.observation import Observation
 from skysift.models.rendering import Draw
 from skysift.store.arrays import Array
@@ -30,7 +30,7 @@ def cube_passes(
     arrays = {**observation.variables, **observation.cube.arrays}
     kept: dict[str, Array] = {name: arrays[name] for name in ("counts", "mask", "exposure") if name in arrays}
     kept |= {"mask": Usable([kept["mask"]])} if "mask" in kept else {}
-    units = source.variable_attrs.get("exposure", {}).get("units")
+    units = source.units("exposure")
     steps = copy_passes(kept, dict.fromkeys(kept, source.label), units, counts_type)
     parts = [component.name for component in observation.components] != ["model"]
     return [*steps, _Fitted(observation.grid(), observation, state, "float32", parts, summary)]

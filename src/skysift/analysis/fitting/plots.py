@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import xarray as xr
 
+from skysift.kernels.deviance import deviation
 from skysift.kernels.types import Floats
 from skysift.schema import LEADING
 from skysift.sky.marker import SKY
@@ -62,13 +63,6 @@ def _pyplot() -> Any:
     import matplotlib.pyplot
 
     return matplotlib.pyplot
-
-
-def deviation(counts: Any, model: Any) -> Any:
-    """The signed root of the Poisson deviance, which is near normal at a few counts too."""
-    from scipy.special import kl_div
-
-    return np.sign(counts - model) * np.sqrt(2 * np.maximum(kl_div(counts, model), 0))
 
 
 def _curves(pair: xr.Dataset, dim: str) -> "Figure":

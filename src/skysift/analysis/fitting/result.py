@@ -13,6 +13,7 @@ from skysift.analysis.fitting.intervals import interval
 from skysift.analysis.fitting.output import cube_passes
 from skysift.analysis.fitting.problem import Problem, State, label
 from skysift.analysis.fitting.solving import free_keys
+from skysift.analysis.fitting.text import fit_lines
 from skysift.blocks import lazy
 from skysift.blocks.drivers import Driver
 from skysift.blocks.source import Source
@@ -152,40 +153,4 @@ class FitResult:
         return corner_plot(values, self.covariance[np.ix_(chosen, chosen)], truth or {})
 
     def __repr__(self) -> str:
-        return "\n".join([*report(self._summary), *(f"Warning: {warning}" for warning in self.warnings)])
-
-
-def report(summary: Mapping[str, Any]) -> list[str]:
-    """A summary as lines of text."""
-    verdict = "converged" if summary["converged"] else "NOT converged"
-    kind = "Poisson" if summary["likelihood"] == "poisson" else "Negative-binomial"
-    rows = []
-    for name, value in summary["values"].items():
-        notes = ["fixed"] * (name not in summary["free"])
-        notes += [word.replace("_", " a ") for word in ("degenerate", "at_bound") if name in summary[word]]
-        error = summary["errors"][name]
-        if ends := summary.get("intervals", {}).get(name):
-            notes.insert(0, f"[{_rounded(ends[0], error)}, {_rounded(ends[1], error)}]")
-        rows.append(
-            (name, _rounded(value, error), f"± {_rounded(error, error)}" if error else "", " ".join(notes))
-        )
-    flux, error = summary["total_flux"], summary["total_flux_error"]
-    rows.append(("total flux", _rounded(flux, error), f"± {_rounded(error, error)}" if error else "", ""))
-    a, b, c = (max(len(row[i]) for row in rows) for i in range(3))
-    dof = summary["dof"]
-    return [
-        f"{kind} fit of {summary['pixels']:,} pixels: {verdict} after {len(summary['history'])} iteration(s)",
-        *(f"  {name:{a}}  {value:>{b}} {error:{c}}  {note}".rstrip() for name, value, error, note in rows),
-        f"nll {summary['nll']:,.3f}, dof {dof:,}, 2·nll/dof {summary['reduced_nll']:.5f}, "
-        f"Pearson χ²/dof {summary['pearson_chi2'] / dof if dof > 0 else math.nan:.4g}",
-    ]
-
-
-def _rounded(value: float, error: float) -> str:
-    """To the third digit of the error."""
-    if not (0 < error < math.inf and 0 < abs(value) < math.inf):
-        return f"{value:.6g}"
-    last = math.floor(math.log10(error)) - 2
-    if -8 <= last <= 4 and abs(value) < 1e12:
-        return f"{value:.{max(-last, 0)}f}"
-    return f"{value:.{min(max(math.floor(math.log10(abs(value))) - last, 2), 15)}e}"
+        return "\n".join([*fit_lines(self._summary), *(f"Warning: {warning}" for warning in self.warnings)])

@@ -19,7 +19,7 @@ _UNMEASURED = 1e3  # the error of a size or an amplitude, over its value, at whi
 _SCATTER_SIGMAS = 5.0
 
 
-def summary_of(solution: Solution) -> dict[str, Any]:
+def verdict_on(solution: Solution) -> dict[str, Any]:
     problem, point, tallies = solution.problem, solution.point, solution.point.tallies
     names = [label(key) for key in problem.free]
     keys = [(c.name, key) for c in problem.observation.components for key in c.settings]

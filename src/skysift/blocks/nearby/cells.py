@@ -8,11 +8,12 @@ from astropy_healpix import healpix_to_xyz
 from scipy.spatial import cKDTree
 
 from skysift.blocks.nearby.patch import Neighbourhood, Patch
-from skysift.blocks.nearby.points import PointPatch, Points, chord
+from skysift.blocks.nearby.points import PointPatch, Points
 from skysift.blocks.windows import Piece, Window
 from skysift.kernels.types import Floats, Indices
 from skysift.sky.healpix import HealpixGeometry
 from skysift.sky.scales import in_degrees, pixel_degrees
+from skysift.sky.sphere import chord
 from skysift.store.arrays import Region
 
 _TILE_SIDE = 16

@@ -14,11 +14,7 @@ from skysift.kernels.discs import LEAF, NOWHERE, Tree, build_tree, point_sums
 from skysift.kernels.source_fit import fit_points
 from skysift.kernels.types import Floats, Indices
 from skysift.sky.lengths import Length
-
-
-def chord(degrees: float) -> float:
-    """The straight distance between unit vectors that far apart."""
-    return 2 * math.sin(math.radians(degrees) / 2) if degrees < 180 else 2.01
+from skysift.sky.sphere import chord
 
 
 @dataclass(frozen=True)

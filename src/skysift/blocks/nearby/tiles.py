@@ -8,13 +8,14 @@ import numpy as np
 from scipy.ndimage import binary_dilation
 
 from skysift.blocks.nearby.patch import Neighbourhood, Patch
-from skysift.blocks.nearby.points import PointPatch, Points, chord
+from skysift.blocks.nearby.points import PointPatch, Points
 from skysift.blocks.windows import Piece, Window
 from skysift.kernels.discs import NOWHERE
 from skysift.kernels.types import Floats, Indices
 from skysift.sky.image import ImageGeometry
 from skysift.sky.lengths import Length
 from skysift.sky.scales import in_degrees, pixel_degrees, vectors_at
+from skysift.sky.sphere import chord
 from skysift.store.arrays import Region
 
 _SIDE = 32

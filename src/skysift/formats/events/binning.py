@@ -26,9 +26,9 @@ from skysift.formats.events.sorting import ListedFile, sort_events
 from skysift.formats.events.voxel_lists import Counts, ListFolder, Numbering
 from skysift.formats.files import InputFile, Scratch
 from skysift.formats.hdus import read_hdus
-from skysift.formats.maps import Layout
+from skysift.formats.maps import MapGrid
 from skysift.formats.naming import expand, src_list
-from skysift.options import Option, Output, Overwrite, PathLike, checked, path, whole
+from skysift.options import A_PATH, Option, Output, Overwrite, PathLike, checked, path, whole
 from skysift.schema import VARIABLES, Variable
 from skysift.sky.healpix import parse_frame
 from skysift.sky.image import ImageGeometry
@@ -38,6 +38,8 @@ from skysift.store.publishing import Destination
 
 VERSION = 1
 OWN = "own"
+
+_YES, _NO = "(?i:own|true|yes)", "(?i:false|no)"
 
 
 def _files(value: Any) -> list[str]:
@@ -53,7 +55,10 @@ def _cuts(value: Any) -> list[Expression]:
 
 
 def _gti(value: Any) -> list[str]:
-    return [OWN] * value if isinstance(value, bool) else src_list(value)
+    """Yes stands for each list's own."""
+    texts = src_list(str(value) if isinstance(value, bool) else value)
+    words = (OWN if re.fullmatch(_YES, text) else text for text in texts)
+    return [word for word in words if not re.fullmatch(_NO, word)]
 
 
 def _like(value: Any) -> xr.Dataset | str:
@@ -66,11 +71,18 @@ def _like(value: Any) -> xr.Dataset | str:
 def bin_events(
     events: Annotated[
         PathLike | Sequence[PathLike],
-        Option("FITS event lists: paths, path[HDU], or quoted globs.", _files, "EVENTS", repeated=True),
+        Option(
+            "FITS event lists: paths, path[HDU], or quoted globs.",
+            _files,
+            "EVENTS",
+            repeated=True,
+            paths=A_PATH,
+        ),
     ],
     *,
     like: Annotated[
-        xr.Dataset | PathLike | None, Option("Take the grid and the bands of this map or cube.", _like, "MAP")
+        xr.Dataset | PathLike | None,
+        Option("Take the grid and the bands of this map or cube.", _like, "MAP", paths=A_PATH),
     ] = None,
     pixel_size: Annotated[
         Any, Option("An image with pixels of this size: 0.1deg.", grids.angles, "ANGLE")
@@ -106,6 +118,7 @@ def bin_events(
             _gti,
             "SRC|own",
             repeated=True,
+            paths=f"(?!({_YES}|{_NO})$)(?P<path>.*)",
         ),
     ] = None,
     sky_columns: Annotated[
@@ -155,9 +168,7 @@ def bin_events(
         VERSION, layout.geometry, epochs, bands, where or [], good_times, own, sky_columns, energy_column
     )
 
-    coords = layout.geometry.coords() | (layout.band.coords(scalar=True) if layout.band else {})
-    coords |= {name: variable for axis in layout.axes for name, variable in axis.coords().items()}
-    job = Job("bin", VERSION, options, xr.Dataset(coords=coords), [*files, *gti_files], origins)
+    job = Job("bin", VERSION, options, layout.coords(), [*files, *gti_files], origins)
 
     def plan(driver: Driver) -> list[Pass]:
         return [_summing(files, rules, layout, output), *_masking(layout)]
@@ -200,7 +211,7 @@ def _good_times(file: ListedFile) -> list[GoodTimes]:
         scratch.close()
 
 
-def _summing(files: list[ListedFile], rules: Rules, layout: Layout, output: PathLike | None) -> Pass:
+def _summing(files: list[ListedFile], rules: Rules, layout: MapGrid, output: PathLike | None) -> Pass:
     grid = tiled_grid({axis.name: axis.size for axis in layout.axes} | layout.geometry.sizes)
     if output is None:
         scratch = Scratch()
@@ -223,11 +234,11 @@ def _summing(files: list[ListedFile], rules: Rules, layout: Layout, output: Path
     return _Sum(grid, counts, total, _report(found["tally"], rules, len(files)))
 
 
-def _masking(layout: Layout) -> list[Pass]:
+def _masking(layout: MapGrid) -> list[Pass]:
     geometry = layout.geometry
-    if not isinstance(geometry, ImageGeometry) or not OnSky.is_needed(geometry):
+    if not isinstance(geometry, ImageGeometry) or not geometry.has_rim():
         return []
-    on_sky = OnSky(geometry, tiled_grid(geometry.sizes).block_shape)
+    on_sky = OnSky(geometry)
     return [Copy(copy_grid(on_sky, together=True), "mask", "the mask", VARIABLES["mask"], on_sky, None)]
 
 

@@ -9,7 +9,7 @@ import numpy as np
 from astropy.time import Time
 
 from skysift.errors import InputError
-from skysift.formats.axes import Axis
+from skysift.formats.axes import Axis, as_mjd
 from skysift.formats.events.tables import Column, Table
 from skysift.formats.hdus import Hdu
 from skysift.kernels.types import Floats
@@ -100,7 +100,7 @@ def _edges(value: Any) -> tuple[Floats, str]:
         if not re.match(r"\d{4}-\d\d", text):
             raise ValueError
         dates = np.array(items(text.replace("Z", "")), "datetime64[us]")
-        days = (dates - np.datetime64("1858-11-17")) / np.timedelta64(1, "D")
+        days = as_mjd(dates)
         return days + _utc_behind_tt(days) / DAY, "MJD"
     (unit,), parts = units, items(re.sub("(?i)mjd|s", "", text))
     if len(parts) == 1:

@@ -13,6 +13,7 @@ from skysift.errors import InputError
 from skysift.kernels.types import Floats
 from skysift.sky.geometry import Geometry
 from skysift.sky.healpix import HealpixGeometry
+from skysift.sky.sphere import unit_vectors
 
 _EQUATORIAL = {"ICRS": "icrs", "FK5": "fk5", "FK4": "fk4", "FK4-NO-E": "fk4noeterms"}
 
@@ -63,8 +64,7 @@ def rotation(source: Frame, target: Frame) -> Floats | None:
         return np.eye(3)
     if "fk4" in (source.name, target.name):
         return None
-    lon, lat = np.radians(source.convert(np.array([0.0, 90, 0]), np.array([0.0, 0, 90]), target))
-    return np.array([np.cos(lat) * np.cos(lon), np.cos(lat) * np.sin(lon), np.sin(lat)])
+    return unit_vectors(*source.convert(np.array([0.0, 90, 0]), np.array([0.0, 0, 90]), target))
 
 
 def to_native(wcs: WCS) -> Floats:

@@ -18,7 +18,7 @@ from skysift.errors import InputError, OptionError
 from skysift.formats.axes import Axis
 from skysift.formats.events.frames import Frame
 from skysift.formats.files import Scratch
-from skysift.formats.maps import Layout, MapReader
+from skysift.formats.maps import MapGrid, MapReader
 from skysift.formats.naming import expand
 from skysift.options import PathLike, items
 from skysift.schema import LEADING, PLURAL
@@ -83,7 +83,7 @@ def projection_code(value: Any) -> str:
 
 def described_grid(
     center: Any, width: Any, pixel_size: Any, projection: str | None, nside: int | None, frame: str | None
-) -> Layout:
+) -> MapGrid:
     if (pixel_size is None) == (nside is None):
         raise OptionError(
             "Give one grid: --like MAP, or --pixel-size for an image, or --nside for HEALPix. The last two "
@@ -97,10 +97,10 @@ def described_grid(
     if (width and not center) or (center and not width and (nside or center[1])):
         raise OptionError("--center and --width choose a part of the sky together. Give both.")
     if nside is None:
-        return Layout("the grid", _image(center, width, pixel_size, projection, frame))
+        return MapGrid("the grid", _image(center, width, pixel_size, projection, frame))
     if projection or (width and len(width) > 1):
         raise OptionError("HEALPix takes no --projection, and one --width, that of a disc. Drop the rest.")
-    return Layout("the grid", _healpix(center, width, check_nside("--nside", nside), frame))
+    return MapGrid("the grid", _healpix(center, width, check_nside("--nside", nside), frame))
 
 
 def _image(center: Any, width: Any, pixel_size: Any, projection: str | None, frame: str) -> ImageGeometry:
@@ -137,7 +137,7 @@ def _healpix(center: Any, width: Any, nside: int, frame: str) -> HealpixGeometry
     return HealpixGeometry(nside, frame, cells)
 
 
-def grid_like(like: xr.Dataset | PathLike, frame: str | None) -> tuple[Layout, tuple[Folder, ...]]:
+def grid_like(like: xr.Dataset | PathLike, frame: str | None) -> tuple[MapGrid, tuple[Folder, ...]]:
     """The grid of a Dataset, a store or a FITS map, and where that lies."""
     if isinstance(like, xr.Dataset) or any(Folder.at(like).stamp(key) for key in ("zarr.json", ".zgroup")):
         source = Source.of(like)
@@ -159,11 +159,11 @@ def grid_like(like: xr.Dataset | PathLike, frame: str | None) -> tuple[Layout, t
     return layout, origins
 
 
-def _of_cube(source: Source) -> Layout:
+def _of_cube(source: Source) -> MapGrid:
     coords = source.coords
     if (geometry := geometry_of(coords)) is None:
         raise _not_on_sky(source.label)
-    sizes = {dim: size for array in source.arrays.values() for dim, size in array.sizes.items()}
+    sizes = source.sizes
     sizes |= {str(dim): size for dim, size in coords.sizes.items()}
     axes = tuple(Axis.from_coords(coords, dim, n) for dim, n in sizes.items() if dim not in geometry.sizes)
     # A single plane keeps its edges as scalars.
@@ -171,10 +171,10 @@ def _of_cube(source: Source) -> Layout:
         Axis.from_coords(coords, dim, 1) if dim not in sizes else None for dim in ("energy", "time")
     )
     axes += (epoch,) if epoch and epoch.low is not None else ()
-    return Layout(source.label, geometry, axes, band if band and band.low is not None else None)
+    return MapGrid(source.label, geometry, axes, band if band and band.low is not None else None)
 
 
-def _of_file(text: str, frame: str | None) -> tuple[Layout, tuple[Folder, ...]]:
+def _of_file(text: str, frame: str | None) -> tuple[MapGrid, tuple[Folder, ...]]:
     src, *others = expand(text)
     if others:
         raise OptionError(f"--like takes one map, but {text} matches {len(others) + 1}. Name one of them.")
@@ -187,7 +187,7 @@ def _of_file(text: str, frame: str | None) -> tuple[Layout, tuple[Folder, ...]]:
         raise type(error)(str(error).replace("--counts", "--like")) from None
     finally:
         reader.scratch.close()
-    return Layout(found.label, found.geometry, found.axes, found.band), (Folder.at(src.path),)
+    return MapGrid(found.label, found.geometry, found.axes, found.band), (Folder.at(src.path),)
 
 
 def _not_on_sky(label: str) -> InputError:
@@ -196,7 +196,7 @@ def _not_on_sky(label: str) -> InputError:
     )
 
 
-def with_bins(layout: Layout, bands: Axis | None, epochs: Axis | None) -> Layout:
+def with_bins(layout: MapGrid, bands: Axis | None, epochs: Axis | None) -> MapGrid:
     """The layout with time and energy as its only other axes. Those given take the place of its own."""
     for axis in layout.axes:
         if axis.name not in LEADING:
@@ -209,7 +209,7 @@ def with_bins(layout: Layout, bands: Axis | None, epochs: Axis | None) -> Layout
             )
     _check_size({axis.name: axis.size for axis in axes} | layout.geometry.sizes)
     band = None if bands or not layout.band or layout.band.low is None else layout.band
-    return Layout(layout.label, layout.geometry, axes, band)
+    return MapGrid(layout.label, layout.geometry, axes, band)
 
 
 def _check_size(sizes: dict[str, int]) -> None:

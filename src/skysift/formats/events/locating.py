@@ -117,9 +117,7 @@ class _OnImage(Locator):
 class _OnHealpix(Locator):
     def __init__(self, source: Positions, geometry: HealpixGeometry) -> None:
         super().__init__(source, Frame.of_grid(geometry), np.eye(3))
-        self._nside, self._cells = geometry.nside, geometry.cells
-        is_sorted = isinstance(self._cells, range) or (self._cells[:-1] < self._cells[1:]).all()
-        self._order = None if is_sorted else np.argsort(self._cells)
+        self._nside, self._geometry = geometry.nside, geometry
 
     def _by_kernel(self, *vectors: Floats) -> tuple[list[Any], Floats]:
         cells = np.empty(len(vectors[0]), np.int64)
@@ -130,12 +128,7 @@ class _OnHealpix(Locator):
         return [astropy_healpix.lonlat_to_healpix(lon * u.deg, lat * u.deg, self._nside, order="nested")]
 
     def _finished(self, found: list[Any]) -> list[Floats]:
-        (cells,) = found
-        if isinstance(self._cells, range):
-            return [(cells - self._cells.start).astype(np.float64)]
-        places = np.searchsorted(self._cells, cells, sorter=self._order).clip(max=len(self._cells) - 1)
-        places = places if self._order is None else self._order[places]
-        return [np.where(self._cells[places] == cells, places, np.nan)]
+        return [self._geometry.places(found[0]).astype(np.float64)]
 
 
 def _or_nan(known: Any) -> Floats:

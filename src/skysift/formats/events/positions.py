@@ -16,6 +16,8 @@ from skysift.formats.sky_headers import image_geometry
 from skysift.kernels.types import Floats
 from skysift.options import items
 from skysift.sky.healpix import frame_name
+from skysift.sky.image import SKY_AXES
+from skysift.sky.sphere import to_lonlat
 
 # Names of columns, best first, with their frames.
 _ANGLES = {
@@ -26,7 +28,6 @@ _ANGLES = {
     ("LII", "BII"): "galactic",
     ("ELON", "ELAT"): "barycentricmeanecliptic",
 }
-_AXES = {"icrs": ("RA--", "DEC-"), "galactic": ("GLON", "GLAT"), "barycentricmeanecliptic": ("ELON", "ELAT")}
 _UNITS = {"degrees": "deg", "radians": "rad"}
 _OF_A_COLUMN = {
     "CTYPE": "CTYP",
@@ -95,10 +96,7 @@ class Positions:
 
     def lonlat(self, a: Floats, b: Floats) -> tuple[Floats, Floats]:
         """Degrees in the list's own frame, of what `read` gave."""
-        if not self._in_pixels:
-            return a, b
-        world = self._wcs.wcs_pix2world(a, b, 1)
-        return world[self._wcs.wcs.lng], world[self._wcs.wcs.lat]
+        return to_lonlat(self._wcs, a, b, 1) if self._in_pixels else (a, b)
 
 
 def _columns(table: Table, given: SkyColumns | None, galactic_grid: bool) -> list[Column]:
@@ -168,7 +166,7 @@ def _axes_of_angles(table: Table, columns: list[Column], given: SkyColumns | Non
             f"{table}: {' and '.join(names)} have no sky WCS, and their names do not tell a frame. If they "
             f"are a longitude and a latitude, add it, as in --sky-columns {given},galactic."
         )
-    return {f"CTYPE{i}": f"{axis}-CAR" for i, axis in enumerate(_AXES[frame], 1)}
+    return {f"CTYPE{i}": f"{axis}-CAR" for i, axis in enumerate(SKY_AXES[frame], 1)}
 
 
 def _degrees(table: Table, columns: list[Column], given: SkyColumns | None) -> list[float]:

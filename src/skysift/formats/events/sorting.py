@@ -45,7 +45,7 @@ class ListedFile(Array):
         self.listed = self.identity()
 
     def identity(self) -> str:
-        return f"{self.hdu} {Folder.at(self.path).beside('').stamp(os.path.basename(self.path))}"
+        return f"{self.hdu} {Folder.at(self.path).own_stamp()}"
 
     def read(self, region: Region, cache: Cache) -> Any:
         raise TypeError(f"{self.label} is a table, which has no regions")

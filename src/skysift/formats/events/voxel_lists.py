@@ -5,7 +5,6 @@ holds where each block's stretch starts, then the numbers, then a checksum.
 """
 
 import math
-import socket
 from collections.abc import Container, Mapping
 from dataclasses import dataclass
 from functools import cached_property
@@ -15,7 +14,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from skysift.blocks.grid import Grid
-from skysift.errors import DamageError, OutputError
+from skysift.errors import DamageError
 from skysift.formats.files import Scratch
 from skysift.kernels.types import Floats
 from skysift.kernels.voxels import add_axis, count_voxels
@@ -23,7 +22,6 @@ from skysift.store.arrays import Cache, ChunkedArray, regular_edges
 from skysift.store.checksum import digest, trailer
 from skysift.store.folder import Folder
 from skysift.store.layout import Index
-from skysift.store.local_folder import LocalFolder
 
 _START = np.dtype("<u4")
 _MARK = "begun"
@@ -73,11 +71,7 @@ class ListFolder:
         self.folder.write(_MARK, b"")
 
     def check(self) -> None:
-        if self.folder.stamp(_MARK) is None:
-            raise OutputError(
-                f"The work folder {self.folder} cannot be seen from {socket.gethostname()}. Give an output "
-                "on storage that every worker shares."
-            )
+        self.folder.check_shared(_MARK)
 
     def discard_if_empty(self) -> None:
         if self.folder.names() == [_MARK]:
@@ -111,20 +105,9 @@ class ListFolder:
         return DamageError(f"{self.folder / name} is missing or damaged. Run the command again.")
 
     def _read(self, name: str, offset: int, count: int, dtype: np.dtype[Any]) -> NDArray[Any]:
-        path, length, data = (self.folder / name).path, count * dtype.itemsize, b""
-        try:
-            if length > 0 and isinstance(self.folder, LocalFolder):
-                with open(path, "rb", buffering=0) as file:
-                    file.seek(offset)
-                    data = file.read(length)
-            elif length > 0:
-                from fsspec.core import url_to_fs
-
-                system, inner = url_to_fs(path, use_listings_cache=False)
-                data = system.cat_file(inner, start=offset, end=offset + length)
-        except FileNotFoundError:
-            raise self.damaged(name) from None
-        if len(data) != length:
+        length = count * dtype.itemsize
+        data = self.folder.read_range(name, offset, length) if length > 0 else b""
+        if data is None or len(data) != length:
             raise self.damaged(name)
         return np.frombuffer(data, dtype)
 

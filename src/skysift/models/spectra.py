@@ -16,9 +16,10 @@ from skysift.blocks.passes import CubePass, Maps, Summary
 from skysift.blocks.source import Source
 from skysift.errors import InputError
 from skysift.formats.axes import Axis
-from skysift.formats.psf import Spread, read_psf
+from skysift.formats.psf import read_psf
 from skysift.kernels.pixels import Pixels
 from skysift.kernels.types import Floats
+from skysift.sky.spread import Spread
 from skysift.store.arrays import Cache, Region
 
 

@@ -1,0 +1,117 @@
+"""Our source tables, in the formats that astronomers use."""
+
+import io
+import json
+import re
+import warnings
+from typing import Any
+
+from astropy.table import Table
+
+from skysift.errors import InputError, NotFoundError
+from skysift.formats.single_file import writing_file
+from skysift.options import path
+from skysift.sky.geometry import Geometry
+from skysift.sky.lengths import Length
+from skysift.sky.scales import in_degrees
+from skysift.store.folder import Folder
+from skysift.version import CREATOR, __version__
+from skysift.wording import in_ascii
+
+FORMATS = {
+    ".ecsv": "ascii.ecsv",
+    ".csv": "ascii.csv",
+    ".reg": "ds9",
+    **dict.fromkeys((".fits", ".fit", ".fts", ".fits.gz", ".fit.gz"), "fits"),
+    **dict.fromkeys((".vot", ".votable", ".xml"), "votable"),
+}
+
+
+def table_path(value: Any) -> str:
+    if table_format(text := path(value)) is None:
+        raise ValueError("a file that ends in .ecsv, .fits, .csv, .vot or .reg")
+    return text
+
+
+def table_format(name: str) -> str | None:
+    return next((form for ending, form in FORMATS.items() if name.lower().endswith(ending)), None)
+
+
+def write(table: Table, output: str, overwrite: bool, size: Length, geometry: Geometry) -> None:
+    """`size` is the radius of a ds9 region."""
+    form, creator, summary = table_format(output), f"{CREATOR} {__version__}", table.meta["summary"]
+    table = table.copy()
+    with writing_file(output, overwrite) as partial, warnings.catch_warnings(action="ignore"):
+        if form == "ds9":
+            with open(partial, "w", encoding="utf-8") as file:
+                file.write(
+                    "# Region file format: DS9 version 4.1\n# creator: "
+                    f"{creator}\n{_regions(table, size, geometry)}"
+                )
+        elif form == "votable":
+            from astropy.io.votable import from_table, tree
+
+            document = from_table(table)
+            document.infos.append(tree.Info(name="creator", value=creator))
+            document.to_xml(partial)
+        else:
+            table.meta = {"creator": creator, "summary": summary}
+            for column in (column for column in table.itercols() if column.dtype.kind == "U"):
+                if form == "fits":
+                    table[column.name] = [in_ascii(text) for text in column] or column
+                elif form == "ascii.csv":  # a spreadsheet would run text that starts like a formula
+                    table[column.name] = [
+                        re.sub(r"^(?=[=@]|[+-](?![\d. ]*$))", "'", text) for text in column
+                    ] or column
+            if form == "fits":
+                table.meta = {"EXTNAME": "SOURCES", "CREATOR": creator, "SUMMARY": json.dumps(summary)}
+            table.write(partial, format=form)
+
+
+def _regions(table: Table, size: Length, geometry: Geometry) -> str:
+    if "ra" in table.colnames:
+        frame, circles = (
+            "icrs",
+            [f"{row['ra']:.7f},{row['dec']:.7f},{in_degrees(size, geometry):.7g}" for row in table],
+        )
+    elif "x" in table.colnames:  # ds9 counts pixels from 1
+        frame, circles = "image", [f"{row['x'] + 1:.3f},{row['y'] + 1:.3f},{size.value:.7g}" for row in table]
+    else:
+        raise InputError(
+            "Regions need sky coordinates, but the HEALPix map has no frame. Ingest it with --frame."
+        )
+    names = table["match_name"] if "match_name" in table.colnames else [""] * len(table)
+    labels = (
+        re.sub(r"[{};\\\x00-\x1f]", " ", f"{number} {name}".strip()) for number, name in enumerate(names, 1)
+    )
+    return "".join(
+        [
+            f"{frame}\n",
+            *(
+                f"circle({circle}) # text={{{label}}}\n"
+                for circle, label in zip(circles, labels, strict=True)
+            ),
+        ]
+    )
+
+
+def read_table(path: str) -> Table:
+    """A source table, with the summary of the search in `meta` if the format keeps it."""
+
+    place, form = Folder.at(path), table_format(path)
+    if form in (None, "ds9"):
+        raise InputError(f"{place} is not a source table. Name one in .ecsv, .fits, .csv or .vot.")
+    if not place.is_file():
+        raise NotFoundError(f"{place} does not exist. Name a table that `skysift detect` wrote.")
+    try:
+        with warnings.catch_warnings(action="ignore"), place.open() as file:
+            table = Table.read(io.BytesIO(file.read()), format=form)
+    except (ValueError, OSError, KeyError, IndexError) as error:
+        raise InputError(
+            f"{place} cannot be read as a source table ({str(error).strip()[:150]}). Name a table that "
+            "`skysift detect` wrote; maps in FITS need `skysift ingest` first."
+        ) from None
+    table.convert_bytestring_to_unicode()
+    if "SUMMARY" in table.meta:
+        table.meta["summary"] = json.loads(table.meta["SUMMARY"])
+    return table
