@@ -170,3 +170,15 @@ def test_model_noise_is_read_as_zero(cube):
 def test_bad_input_is_refused_with_its_cause(cube, change, options, message):
     with pytest.raises(InputError, match=message):
         skysift.moments(change(cube), **{"of": "energy", **options})
+
+
+@pytest.mark.parametrize("weighted", [False, True])
+def test_bands_choose_as_a_selection_does(weighted):
+    cube = make_cube((5, 6, 7), masked=True)
+    weights = xr.DataArray(np.arange(1.0, 6), dims="energy") if weighted else None
+    cube = cube.assign_coords(energy=[1.0, 2, 4, 8, 16])
+    chosen = skysift.moments(cube, of="energy", bands="1,3-4", weights=weights)
+    part = skysift.moments(
+        cube.isel(energy=[1, 3, 4]), of="energy", weights=weights[[1, 3, 4]] if weighted else None
+    )
+    xr.testing.assert_allclose(chosen, part)

@@ -8,6 +8,8 @@ import pytest
 import xarray as xr
 from samples import make_cube, save
 
+import skysift
+
 
 def python(code, **options):
     return subprocess.run(
@@ -114,3 +116,22 @@ print(len(compiles.buffer))
 """
     python(code.format("i4", "f4"))
     assert python(code.format(">u2", "f8")) == "0\n"
+
+
+def test_detect_prints_its_strongest_rows(cli, tmp_path):
+    skysift.simulate((90, 180), output=tmp_path / "cube.zarr")
+    rows = cli("detect", "cube.zarr", "--radius", "2px", "--alpha", "0.1", "--json")["strongest"]
+    table = skysift.detect(tmp_path / "cube.zarr", radius="2px", alpha=0.1)
+    names = ["x", "y", "ra", "dec", "glon", "glat", "excess", "significance"]
+    assert len(table) > 20
+    assert rows == [{name: row[name] for name in names} for row in table[:20]]
+
+
+def test_a_missing_extra_names_its_packages(monkeypatch):
+    def absent(*_, **__):
+        raise ImportError("Install s3fs to access S3")
+
+    monkeypatch.setattr("fsspec.core.url_to_fs", absent)
+    for call in (skysift.open_cube, skysift.read_fits, skysift.bin_events):
+        with pytest.raises(skysift.InputError, match=r"Run: pip install 's3fs>=[\d.]+'$"):
+            call("s3://bucket/file", **({"nside": 1} if call is skysift.bin_events else {}))

@@ -7,6 +7,7 @@ import pytest
 import xarray as xr
 from cluster import services
 from cluster.results import assert_same, counted, midway, records
+from samples import make_cube, save
 
 import skysift
 from skysift import DamageError, OutputError
@@ -116,3 +117,34 @@ def test_a_full_disk_is_explained_and_the_run_resumes(small_disk, survey, cli, c
 
     assert passes[-1].reused == finished > 0
     assert_same(small_disk / "out.zarr", survey.maps)
+
+
+def test_an_input_is_known_by_any_spelling_of_its_url(bucket):
+    skysift.simulate((20, 40), output=f"{bucket}/cube.zarr")
+    with pytest.raises(skysift.OutputError, match="never changed"):
+        skysift.scan(
+            f"{bucket.replace('s3', 's3a', 1)}/cube.zarr", output=f"{bucket}/cube.zarr", overwrite=True
+        )
+    with pytest.raises(skysift.InputError, match="chain of URLs"):
+        skysift.scan(f"simplecache::{bucket}/cube.zarr", output=f"{bucket}/cube.zarr", overwrite=True)
+
+
+def test_the_markers_of_folders_go_with_the_result_that_is_replaced(bucket):
+    import s3fs
+
+    skysift.simulate((20, 40), output=(out := f"{bucket}/out.zarr"))
+    s3fs.S3FileSystem().call_s3("put_object", Bucket=bucket[5:], Key="out.zarr/counts/")
+    skysift.scan(skysift.simulate((20, 40)), output=out, overwrite=True)
+    assert not skysift.verify(out)["edited"]
+
+
+def test_shards_that_are_read_while_the_server_restarts_are_not_called_damaged(minio, bucket):
+    cube, url = make_cube(), f"{bucket}/cube.zarr"
+    save(cube, url, encoding={name: {"chunks": (1, 10, 10), "shards": (1, 20, 30)} for name in cube})
+    counts = skysift.open_cube(url).counts
+    minio.server.kill()
+    (restart := threading.Timer(15, minio.launch)).start()
+    try:
+        assert counts[0, :10, :10].values.tolist() == cube.counts[0, :10, :10].values.tolist()
+    finally:
+        restart.join()

@@ -111,3 +111,11 @@ def test_every_command_that_writes_a_product_is_a_step():
     others = {name for name, command in COMMANDS.items() if not command.makes}
 
     assert others == {"demo", "run", "submit", "info", "verify"}
+
+
+@pytest.mark.parametrize("psf", ["gaussian:1px", "Gauss=1px"])
+def test_a_psf_that_the_command_takes_is_no_path_in_a_workflow(survey, psf):
+    survey.file.write_text(
+        f"cube: cube.zarr\noutput: out\nsteps:\n  - {{run: ts-map, psf: '{psf}', sum_bands: yes}}\n"
+    )
+    assert survey.run()["ts-map"]["summary"]["tested"] > 0

@@ -2,6 +2,7 @@ import shutil
 
 import pytest
 import xarray as xr
+import zarr
 from cluster.results import assert_same, counted, midway, records
 from samples import make_cube, save
 
@@ -92,14 +93,24 @@ def test_a_summary_of_a_pass_does_not_stand_for_its_maps(cube, out):
 
 def test_a_damaged_result_is_made_again_but_an_edited_one_is_kept(cube, out):
     skysift.scan(cube, output=out)
-    (out / "residual/c/3/0/0").unlink()
+    (out / "residual/c/3/0/0").write_bytes(b"damage")
     skysift.scan(cube, output=out)
     assert skysift.verify(out)["ok"]
 
     shutil.copy(out / "signed_logp/c/0/0/0", out / "signed_logp/c/1/0/0")
-    (out / "residual/c/3/0/0").unlink()
+    (out / "signed_logp/c/3/0/0").write_bytes(b"damage")
+    assert skysift.verify(out)["edited"]
     with pytest.raises(OutputError, match="--overwrite"):
         skysift.scan(cube, output=out)
+
+
+def test_a_chunk_that_zarr_masked_entirely_is_not_made_again_unasked(cube, out):
+    skysift.scan(cube, output=out)
+    zarr.open_array(out / "residual")[3] = float("nan")
+    with pytest.raises(OutputError, match=r"write_empty_chunks.*--overwrite"):
+        skysift.scan(cube, output=out)
+    skysift.scan(cube, output=out, overwrite=True)
+    assert skysift.verify(out)["ok"]
 
 
 def test_what_skysift_did_not_write_is_never_replaced(cube, out, tmp_path):

@@ -1,5 +1,6 @@
 """Stores that other tools wrote."""
 
+import json
 import warnings
 
 import numcodecs
@@ -150,3 +151,54 @@ def test_paths_that_are_no_store_are_named(tmp_path):
     ]:
         with pytest.raises(skysift.InputError, match=said):
             skysift.open_cube(tmp_path / name)
+
+
+def test_a_mask_whose_fill_value_is_true_keeps_its_pixels(tmp_path):
+    cube, place = make_cube(masked=True)[["counts", "model", "mask"]], tmp_path / "cube.zarr"
+    save(cube.drop_vars("mask"), place, zarr_format=2, consolidated=False)
+    names = {"_ARRAY_DIMENSIONS": ["y", "x"]}
+    zarr.open_group(place).create_array("mask", data=cube["mask"].values, fill_value=True, attributes=names)
+    same_scan(place, cube)
+    same_scan(xr.open_zarr(place, consolidated=False), cube)
+
+
+@pytest.mark.parametrize("name", ["a#b", "a?b", "a::b"])
+def test_shards_are_read_from_any_folder(name, tmp_path):
+    cube = make_cube()
+    encoding = {key: {"chunks": (1, 10, 10), "shards": (1, 20, 30)} for key in cube}
+    same_scan(save(cube, tmp_path / "cube.zarr", encoding=encoding).rename(tmp_path / name), cube)
+
+
+def test_a_checksum_at_the_start_of_a_chunk_is_checked_there(tmp_path):
+    cube = make_cube()
+    encoding = {"counts": {"compressors": [numcodecs.CRC32C(location="start")]}}
+    same_scan(save(cube, tmp_path / "cube.zarr", zarr_format=2, encoding=encoding), cube)
+
+
+@pytest.mark.parametrize(
+    ("version", "file", "change", "cause"),
+    [
+        (2, ".zarray", {"filters": [{"id": "pickle"}]}, "pickled chunks"),
+        (3, "zarr.json", {"chunk_grid": {"name": "rectilinear"}}, "a rectilinear grid"),
+    ],
+)
+def test_a_valid_store_that_is_not_read_is_not_called_damaged(version, file, change, cause, tmp_path):
+    metadata = save(make_cube(), tmp_path / "cube.zarr", zarr_format=version) / "counts" / file
+    metadata.write_text(json.dumps(json.loads(metadata.read_text()) | change))
+    with pytest.raises(skysift.InputError, match=f"counts has {cause}"):
+        skysift.open_cube(tmp_path / "cube.zarr")
+
+
+def test_odd_coordinates_are_stored_or_refused_before_any_work(tmp_path):
+    cube = make_cube().assign_coords(
+        bins=("energy", pd.interval_range(0, 3)),
+        met=("energy", [1.0, 2.0, 3.0], {"units": "s since mission start"}),
+        x=("x", np.arange(30.0), {"_FillValue": -999.0}),
+    )
+    stored = skysift.scan(cube, output=tmp_path / "a.zarr")
+    for result in (stored, xr.open_zarr(tmp_path / "a.zarr", decode_times=False)):
+        assert list(result.bins.values) == ["(0, 1]", "(1, 2]", "(2, 3]"]
+        assert (list(result.met.values), list(result.x.values)) == ([1, 2, 3], list(range(30)))
+    for name in ("obs id", "S/N"):
+        with pytest.raises(skysift.InputError, match=f"named '{name}'. Rename"):
+            skysift.scan(cube.rename(met=name), output=tmp_path / "b.zarr")

@@ -18,7 +18,7 @@ from skysift.options import PathLike
 from skysift.store import writing
 from skysift.store.arrays import Array
 from skysift.store.checksum import digest
-from skysift.store.coords import coords_digest, json_attrs
+from skysift.store.coords import check_names, coords_digest, json_attrs
 from skysift.store.folder import Folder, without_credentials
 from skysift.store.manifest import FORMAT, RECORDS
 from skysift.store.publishing import Destination
@@ -43,6 +43,7 @@ class Job:
     def run(self, plan: Plan, output: PathLike | None, overwrite: bool) -> xr.Dataset:
         if output is None:
             return self._lazily(plan)
+        check_names(self.coords)
         if (revision := revising.active()) is not None:
             return self._revise(plan, revision)
         destination = Destination(Folder.at(output), [*self.origins, *self._locations()])

@@ -1,8 +1,10 @@
 """A store's coordinates, to and from xarray. Long ones never sit in memory if they are a plain range."""
 
+import contextlib
 import itertools
 import json
 import math
+import re
 import warnings
 from collections.abc import Iterator, Mapping
 from typing import Any, cast
@@ -11,6 +13,7 @@ import numpy as np
 import pandas as pd
 import xarray as xr
 
+from skysift.errors import InputError
 from skysift.schema import Variable
 from skysift.store import layout
 from skysift.store.arrays import Cache, regular_edges
@@ -29,8 +32,9 @@ def read_coordinate(array: StoredArray) -> xr.Variable:
     values = np.array(array.read({}, Cache())) if all(array.shape) else np.empty(array.shape)
     variable = xr.Variable(array.dims, values.astype(object) if values.dtype.kind == "T" else values, attrs)
     if " since " in str(attrs.get("units")) or "timedelta" in str(array.layout.attrs.get("dtype")):
-        coded = xr.Dataset({"coded": variable})
-        return xr.decode_cf(coded, decode_timedelta=True)["coded"].variable.load()
+        with contextlib.suppress(ValueError, OverflowError):  # such as seconds since a mission's start
+            coded = xr.Dataset({"coded": variable})
+            return xr.decode_cf(coded, decode_timedelta=True)["coded"].variable.load()
     return variable
 
 
@@ -46,6 +50,16 @@ def _as_range(array: StoredArray) -> range | None:
     return run
 
 
+def check_names(coords: xr.Dataset) -> None:
+    """A name is that of a folder, and unless it is a dimension's, a word in a list of them."""
+    for name in map(str, coords.variables):
+        if re.search(r"^[.]|^$|[/\\]", name) or (name not in coords.dims and re.search(r"\s", name)):
+            raise InputError(
+                f"A Zarr store cannot hold a coordinate named {name!r}. Rename it with cube.rename, "
+                "without spaces, slashes or a leading dot."
+            )
+
+
 def coordinate_files(name: str, variable: xr.Variable) -> Iterator[tuple[str, bytes]]:
     """The key and bytes of each file of a stored coordinate."""
     if (
@@ -59,7 +73,10 @@ def coordinate_files(name: str, variable: xr.Variable) -> Iterator[tuple[str, by
         return
     chunks = _chunks(variable.shape)
     stored = Variable(variable.dtype.name)
-    described = layout.describe(cast(Any, variable.sizes), chunks, stored, json_attrs(variable.attrs))
+    attrs = json_attrs(variable.attrs)
+    if variable.dtype.kind == "f":  # xarray would want it in a code of its own
+        attrs.pop("_FillValue", None)
+    described = layout.describe(cast(Any, variable.sizes), chunks, stored, attrs)
     yield f"{name}/{ROOT}", to_json(described)
     form = layout.parse(described)
     for index, values in _pieces(variable):
@@ -77,6 +94,10 @@ def _files_by_xarray(name: str, variable: xr.Variable) -> Iterator[tuple[str, by
 
     files: dict[str, Any] = {}
     values = variable.values.astype(object) if variable.dtype.kind in "SUT" else variable.values
+    if values.dtype == object and not all(
+        isinstance(v, str | bytes) or hasattr(v, "calendar") for v in values.flat
+    ):
+        values = np.frompyfunc(str, 1, 1)(values, out=np.empty(values.shape, object))  # such as intervals
     single = xr.Dataset({name: (variable.dims, values, json_attrs(variable.attrs))})
     with warnings.catch_warnings(action="ignore"):
         encoding = {name: {"compressors": [Crc32cCodec()]}}

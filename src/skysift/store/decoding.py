@@ -1,4 +1,4 @@
-"""The one decoder of CF encoding. It differs from xarray's in that a fill value of 0 is data."""
+"""The one decoder of CF encoding. It differs from xarray's in that a fill value of 0 or 1 is data."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -11,6 +11,8 @@ from numpy.typing import NDArray
 _BLANKS = ("_FillValue", "missing_value")
 _SCALING = ("scale_factor", "add_offset", "_Unsigned")
 
+_DATA = (0, 1)  # fill values that stand for empty sky, or a mask's false and true
+
 
 @dataclass(frozen=True)
 class Decoder:
@@ -22,11 +24,16 @@ class Decoder:
     @staticmethod
     def of(attrs: Mapping[Any, Any], encoding: Mapping[Any, Any] | None = None) -> "Decoder":
         """For values with these attributes, and with this `encoding` if xarray has read them."""
-        hidden = 0 in _listed(encoding or {})
+        encoding = encoding or {}
+        hidden = [
+            blank * float(encoding.get("scale_factor", 1)) + float(encoding.get("add_offset", 0))
+            for blank in _listed(encoding)
+            if blank in _DATA
+        ]
         return Decoder(
-            tuple(blank for blank in _listed(attrs) if blank == blank and blank != 0),
+            tuple(blank for blank in _listed(attrs) if blank == blank and blank not in _DATA),
             tuple((key, attrs[key]) for key in _SCALING if key in attrs),
-            float(encoding.get("add_offset", 0)) if encoding and hidden else None,
+            min(hidden, default=None),
             attrs.get("dtype") == "bool",
         )
 

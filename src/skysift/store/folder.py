@@ -40,7 +40,9 @@ class Folder(ABC):
         return self._moved(posixpath.join(parent, pattern.format(name)))
 
     def holds(self, other: "Folder") -> bool:
-        return (other.path + "/").startswith(self.path.rstrip("/") + "/")
+        """The scheme is left out, since one storage may have several, as in s3:// and s3a://."""
+        outer, inner = (re.sub(r"^\w+://", "//", folder.path).rstrip("/") + "/" for folder in (self, other))
+        return inner.startswith(outer) and ("://" in self.path) == ("://" in other.path)
 
     def own_stamp(self) -> str | None:
         """That of the file at this very path."""

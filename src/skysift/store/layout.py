@@ -111,14 +111,17 @@ def parse(metadata: dict[str, Any]) -> Layout:
 
 def _parse_v3(metadata: dict[str, Any]) -> Layout:
     shape, attrs = tuple(metadata["shape"]), dict(metadata.get("attributes") or {})
+    if (grid := metadata["chunk_grid"]["name"]) != "regular":
+        raise NotImplementedError(f"a {grid} grid of chunks")
     file_shape = tuple(metadata["chunk_grid"]["configuration"]["chunk_shape"])
     first, *rest = metadata["codecs"]
     settings = first.get("configuration", {})
     numeric = str(metadata["data_type"]).rstrip("0123456789") in ("bool", "int", "uint", "float")
     dtype = np.dtype(metadata["data_type"] if numeric else object)
     direct = numeric and first["name"] == "bytes" and {codec["name"] for codec in rest} <= _DIRECT
-    if dtype.kind == "f" and isinstance(attrs.get("_FillValue"), str):  # xarray's spelling of a float
-        attrs["_FillValue"] = struct.unpack("<d", base64.b64decode(attrs["_FillValue"]))[0]
+    if dtype.kind == "f" and isinstance(blank := attrs.get("_FillValue"), str):
+        is_coded = blank.endswith("=")  # as xarray spells a float
+        attrs["_FillValue"] = struct.unpack("<d", base64.b64decode(blank))[0] if is_coded else float(blank)
     keys = metadata["chunk_key_encoding"]
     plain = keys["name"] == "default"
     return Layout(
@@ -142,7 +145,12 @@ def _parse_v2(metadata: dict[str, Any]) -> Layout:
     fill = _fill(metadata["fill_value"], dtype)
     if numeric and metadata["fill_value"] is not None:
         attrs.setdefault("_FillValue", fill)  # format 2 has one field for both meanings
-    codecs = [metadata["compressor"], *reversed(metadata.get("filters") or [])]
+    codecs = tuple(filter(None, [metadata["compressor"], *reversed(metadata.get("filters") or [])]))
+    if any(codec["id"] == "pickle" for codec in codecs):
+        raise NotImplementedError("pickled chunks, a format that can run any code")
+    direct = numeric and all(
+        codec.get("location", "end") == "end" for codec in codecs if codec["id"] == "crc32c"
+    )
     return Layout(
         _dims(attrs.pop("_ARRAY_DIMENSIONS", None), shape),
         shape,
@@ -153,7 +161,7 @@ def _parse_v2(metadata: dict[str, Any]) -> Layout:
         attrs,
         (),
         metadata.get("dimension_separator") or ".",
-        tuple(filter(None, codecs)) if numeric else None,
+        codecs if direct else None,
         metadata["order"],
     )
 

@@ -13,6 +13,8 @@ RECORDS = f"{PRIVATE}/records"
 ROOT = "zarr.json"
 REMEDY = "Restore the store from a copy, or make it again."
 
+EMPTIED = "zarr deletes a chunk that an edit masks entirely, unless it has write_empty_chunks=True."
+
 
 def write(folder: Folder, recipe: str, run: str, metadata: dict[str, bytes]) -> None:
     files = {key: [len(data), trailer(data).hex()] for key, data in metadata.items()}

@@ -10,7 +10,7 @@ from skysift.store import manifest
 from skysift.store.claim import Claim
 from skysift.store.folder import Folder
 from skysift.store.local_folder import LocalFolder
-from skysift.store.manifest import MANIFEST, PRIVATE, RECORDS, ROOT
+from skysift.store.manifest import EMPTIED, MANIFEST, PRIVATE, RECORDS, ROOT
 from skysift.store.remote_folder import RemoteFolder
 from skysift.store.verifying import audit
 
@@ -74,6 +74,14 @@ class Destination:
         with contextlib.suppress(DamageError):
             if (manifest.read(self.folder) or {}).get("recipe") == recipe:
                 found = audit(self.folder)
+                emptied = [
+                    k for k, fault in found.faults.items() if fault == "missing" and not k.endswith(ROOT)
+                ]
+                if emptied and not (found.edited or overwrite):
+                    raise OutputError(
+                        f"{self.folder} lacks the chunk {emptied[0]}, by damage or by your edit: {EMPTIED} "
+                        "Add --overwrite (overwrite=True) to make it again."
+                    )
                 if not found.edited:  # if it is only damaged, making it again loses nothing
                     return not found.faults
         if not overwrite:

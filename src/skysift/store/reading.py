@@ -1,11 +1,15 @@
 """Open a Zarr store of format 2 or 3, whoever wrote it."""
 
+import contextlib
 import dataclasses
+import itertools
 import json
 import posixpath
 import socket
+from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -18,7 +22,7 @@ from skysift.store.checksum import digest, digest_of_set
 from skysift.store.decoding import Decoder
 from skysift.store.folder import Folder
 from skysift.store.layout import Index, Layout
-from skysift.store.manifest import MANIFEST, REMEDY, ROOT
+from skysift.store.manifest import EMPTIED, MANIFEST, REMEDY, ROOT
 
 
 class StoredArray(ChunkedArray):
@@ -48,11 +52,10 @@ class StoredArray(ChunkedArray):
         if self.layout.codecs is None:
             if self._ours and self.location.stamp(self.key(index)) is None:
                 raise self._damage(index, "missing")
-            corner = [i * size for i, size in zip(index, self.chunks, strict=True)]
-            slices = tuple(
-                slice(start, start + size) for start, size in zip(corner, self.chunks, strict=True)
-            )
-            return self._decoded(index, lambda: np.asarray(self._zarr[slices]))
+            with contextlib.suppress(DamageError):
+                return self._decoded(index, lambda: self._through_zarr(index))
+            self.location.read(self.key(index))  # which waits for a server that is away, or says what failed
+            return self._decoded(index, lambda: self._through_zarr(index))
         data = self.location.read(self.key(index))
         if data is not None:
             return self._decoded(index, lambda: self.layout.decode(data))
@@ -71,13 +74,19 @@ class StoredArray(ChunkedArray):
 
     def _damage(self, index: Index, fault: str) -> DamageError:
         self.check_current()
-        return DamageError(f"{self.location}: chunk {self.key(index)} is {fault}. {REMEDY}")
+        hint = f" {EMPTIED}" * (fault == "missing")
+        return DamageError(f"{self.location}: chunk {self.key(index)} is {fault}. {REMEDY}{hint}")
+
+    def _through_zarr(self, index: Index) -> NDArray[Any]:
+        spans = zip(index, self.chunks, strict=True)
+        return np.asarray(self._zarr[tuple(slice(i * size, (i + 1) * size) for i, size in spans)])
 
     @cached_property
     def _zarr(self) -> Any:
         import zarr
 
-        return zarr.open_array((self.location / self.name).path, mode="r")
+        place = (self.location / self.name).path
+        return zarr.open_array(place if "://" in place else Path(place), mode="r")  # it parses text as a URL
 
     def stamp(self, index: Index) -> tuple[str, str | None]:
         key = self.key(index)
@@ -95,9 +104,11 @@ class StoredArray(ChunkedArray):
 
     def identity(self) -> str:
         folder = self.location / self.name
-        if not self._lasting:
-            return digest(self.layout, digest_of_set(folder.files()))
-        return digest(self.layout, digest_of_set(pair for pair in folder.lasting_files() if pair[0] != ROOT))
+        files: Iterator[tuple[str, str | None]] = folder.lasting_files() if self._lasting else folder.files()
+        if (first := next(files, None)) is None:  # not even its metadata: this server lists no folders
+            return digest(self.layout, digest_of_set(self.stamp(index) for _, index in self.touches({})))
+        files = (pair for pair in itertools.chain([first], files) if not self._lasting or pair[0] != ROOT)
+        return digest(self.layout, digest_of_set(files))
 
     def check_current(self) -> None:
         if self._run is not None:
@@ -149,6 +160,9 @@ def open_store(folder: Folder) -> Store:
         raise _not_a_store(folder)
     arrays = {}
     names = {key.split("/")[0] for key in files} | set(folder.names())
+    if not names:  # this server lists no folders
+        copy = root.get("consolidated_metadata") or document(".zmetadata") or {}
+        names = {key.split("/")[0] for key in copy.get("metadata", ())}
     for name in sorted(name for name in names if name != ROOT and not name.startswith(".")):
         found = metadata(f"{name}/", ".zarray")
         if found is not None and found.get("node_type") != "group":
@@ -157,6 +171,10 @@ def open_store(folder: Folder) -> Store:
                 arrays[name] = StoredArray(
                     folder, name, form, f"{name}/{ROOT}" in files, (listed or {}).get("run"), is_version
                 )
+            except NotImplementedError as error:
+                raise InputError(
+                    f"{folder}: {name} has {error}, which is not read. Write it with to_zarr's defaults."
+                ) from None
             except (KeyError, TypeError, ValueError) as error:
                 raise DamageError(
                     f"{folder}: the metadata of {name} is not valid ({error!r}). {REMEDY}"

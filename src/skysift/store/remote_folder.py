@@ -2,10 +2,11 @@
 
 import contextlib
 import errno
+import hashlib
 import posixpath
 import re
 import time
-from collections.abc import Callable, Container, Iterator
+from collections.abc import Callable, Container, Iterable, Iterator
 from dataclasses import dataclass
 from datetime import datetime
 from http import HTTPStatus
@@ -31,14 +32,21 @@ _servers: dict[str, _Server] = {}
 
 class RemoteFolder(Folder):
     def __init__(self, url: str) -> None:
+        if "::" in url:  # a cache would hide a change, and an archive has no stamps
+            raise InputError(
+                f"{without_credentials(url)} is a chain of URLs, which is not read. Name the storage itself, "
+                "and unpack an archive first."
+            )
         self.path = url
         self._server = _servers.setdefault("/".join(url.split("/")[:3]), _Server())  # travels to the workers
 
     def _locate(self, key: str = "") -> tuple[Any, str]:
         from fsspec.core import url_to_fs
 
+        # To split a large read, s3fs would first ask for each file's size, and so double the requests.
+        options = {"max_concurrency": 1} if self.path.startswith("s3") else {}
         try:
-            return url_to_fs(posixpath.join(self.path, key).rstrip("/"), use_listings_cache=False)
+            return url_to_fs(posixpath.join(self.path, key).rstrip("/"), use_listings_cache=False, **options)
         except (ImportError, ValueError) as error:
             hint = f" Run: {install_command('s3')}" if self.path.startswith("s3") else ""
             raise InputError(f"{self} cannot be opened: {error}.{hint}") from None
@@ -105,8 +113,12 @@ class RemoteFolder(Folder):
             raise OutputError(f"The bucket {bucket} does not exist. Create it, or choose another.") from None
 
     def stamp(self, key: str) -> str | None:
-        info = self._call("info", key)
-        return info and _remote_stamp(info)
+        if not (info := self._call("info", key)):
+            return None
+        if (stamp := _stated_stamp(info)) or info["type"] != "file":
+            return stamp or info["type"]
+        with (self / key).open() as file:  # this server tells no versions apart
+            return hashlib.file_digest(file, "sha256").hexdigest()  # type: ignore[call-overload]
 
     def modified(self, key: str) -> float | None:
         moment = self._call("modified", key)
@@ -118,11 +130,14 @@ class RemoteFolder(Folder):
         return sorted(posixpath.basename(path) for path in paths - {here})
 
     def files(self) -> Iterator[tuple[str, str]]:
+        for key, info in self._listing():
+            if not _is_marker(key) and (stamp := _stated_stamp(info) or self.stamp(key)):
+                yield key, stamp
+
+    def _listing(self) -> Iterator[tuple[str, dict[str, Any]]]:
         system, root = self._locate()
         found = self._pages(system, root) if hasattr(system, "call_s3") else self._everything()
-        for path, info in found:
-            if (key := path[len(root) + 1 :]) and not key.endswith("/"):  # some tools mark folders so
-                yield key, _remote_stamp(info)
+        return ((path[len(root) + 1 :], info) for path, info in found if path != root)
 
     def _everything(self) -> Iterator[tuple[str, dict[str, Any]]]:
         yield from (self._call("find", "", detail=True) or {}).items()
@@ -144,7 +159,13 @@ class RemoteFolder(Folder):
         self._call("rm_file", key)
 
     def clear(self) -> None:
-        self._each_file(self.remove)
+        system, root = self._locate()
+
+        def remove(key: str) -> None:
+            with contextlib.suppress(FileNotFoundError):
+                self._patiently(system.rm_file, f"{root}/{key}")
+
+        _each(remove, (key for key, _ in self._listing()))
 
     def is_file(self) -> bool:
         info = self._call("info", "")
@@ -161,19 +182,11 @@ class RemoteFolder(Folder):
     def copy_to(self, target: "RemoteFolder", skip: Container[str]) -> None:
         """Copy all files but some, inside the server. One that has vanished is an error."""
 
-        def copy(key: str) -> None:
-            if key not in skip:
-                self._copy(key, target)
-
-        self._each_file(copy)
+        _each(lambda key: self._copy(key, target), (key for key, _ in self.files() if key not in skip))
 
     def _copy(self, key: str, target: "RemoteFolder") -> None:
         system, path = self._locate(key)
         self._patiently(system.cp_file, path, target._locate(key)[1])
-
-    def _each_file(self, action: Callable[[str], None]) -> None:
-        for _ in in_parallel(action, (key for key, _ in self.files()), REQUESTS):
-            pass
 
 
 def _is_full(error: Exception) -> bool:
@@ -185,10 +198,25 @@ def _is_full(error: Exception) -> bool:
 def _is_final(error: Exception) -> bool:
     """Whether asking again would get the same answer."""
     refusals = (PermissionError, IsADirectoryError, NotADirectoryError, NotImplementedError, TypeError)
-    return isinstance(error, refusals) or "Credentials" in type(error).__name__ or _is_full(error)
+    is_invalid = getattr(error, "errno", None) in (errno.EINVAL, errno.ENAMETOOLONG)
+    return (
+        isinstance(error, refusals) or is_invalid or "Credentials" in type(error).__name__ or _is_full(error)
+    )
 
 
-def _remote_stamp(info: dict[str, Any]) -> str:
-    version = next((info[key] for key in ("ETag", "etag", "mtime", "created") if info.get(key)), "")
+def _each(action: Callable[[str], None], keys: Iterable[str]) -> None:
+    for _ in in_parallel(action, keys, REQUESTS):
+        pass
+
+
+def _is_marker(key: str) -> bool:
+    """Some tools store an empty object for each folder."""
+    return not key or key.endswith("/")
+
+
+def _stated_stamp(info: dict[str, Any]) -> str | None:
+    keys = ("ETag", "etag", "Last-Modified", "mtime", "created")
+    if not (version := next((info[key] for key in keys if info.get(key)), None)):
+        return None
     # Some back ends give a number in a listing, and a datetime for one file.
     return f"{info.get('size')}:{version.timestamp() if isinstance(version, datetime) else version}"

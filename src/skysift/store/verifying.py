@@ -1,6 +1,7 @@
 """Find every damaged or missing file of a store."""
 
 import json
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Annotated, Any
 
@@ -66,13 +67,9 @@ def audit(folder: Folder) -> Audit:
 
     # What the records say was written, less what is there, as a sum of hashes that needs no list.
     recorded: dict[str, int] = {}
-    keys = (f"{RECORDS}/{key}" for key, _ in (folder / RECORDS).files())
-    for key, record in in_parallel(lambda key: unseal_json(folder.read(key)), keys, threads):
-        if record is None:
-            found.faults[key] = "damaged"
-        for chunk, checksum in record["wrote"].items() if record else ():
-            name = chunk.split("/")[0]
-            recorded[name] = recorded.get(name, 0) + hash((chunk, checksum))
+    for chunk, checksum in _written(folder, threads, found):
+        name = chunk.split("/")[0]
+        recorded[name] = recorded.get(name, 0) + hash((chunk, checksum))
 
     chunks = ((array, index) for array in arrays if all(array.shape) for _, index in array.touches({}))
     for (array, index), state in in_parallel(lambda chunk: _chunk_state(found, *chunk), chunks, threads):
@@ -82,11 +79,23 @@ def audit(folder: Folder) -> Audit:
             found.faults[array.key(index)] = state
         elif array.name in recorded:
             recorded[array.name] -= hash((array.key(index), state))
-    # Damage to one array must not hide an edit to another, which making the store again would undo.
-    hurt = {key.split("/")[0] for key in found.faults}
-    if PRIVATE not in hurt:
-        found.edited |= any(rest for name, rest in recorded.items() if name not in hurt)
+    # Damage must not hide an edit to another chunk, which making the store again would undo.
+    for chunk, checksum in _written(folder, threads, found) if found.faults else ():
+        recorded[chunk.split("/")[0]] -= hash((chunk, checksum)) * (chunk in found.faults)
+    if not any(key.startswith(PRIVATE) for key in found.faults):
+        unread = {key.split("/")[0] for key in found.faults if key.endswith(ROOT)}
+        found.edited |= any(rest for name, rest in recorded.items() if name not in unread)
     return found
+
+
+def _written(folder: Folder, threads: int, found: Audit) -> Iterator[tuple[str, str]]:
+    """Each chunk that the records list, with its checksum."""
+    keys = (f"{RECORDS}/{key}" for key, _ in (folder / RECORDS).files())
+    for key, record in in_parallel(lambda key: unseal_json(folder.read(key)), keys, threads):
+        if record is None:
+            found.faults[key] = "damaged"
+        else:
+            yield from record["wrote"].items()
 
 
 def _check_metadata(folder: Folder, listed: dict[str, Any], found: Audit) -> list[StoredArray]:
