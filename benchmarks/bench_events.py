@@ -93,7 +93,7 @@ def commands():
             "0:20:5s",
         ],
         "AIT, with its mask": ["--pixel-size", 0.2, "--projection", "AIT"],
-        "MOL, through wcslib": ["--pixel-size", 0.2, "--projection", "MOL"],
+        "MOL, with its mask": ["--pixel-size", 0.2, "--projection", "MOL"],
         "HEALPix, NSIDE 512": ["--nside", 512],
     }
     with scratch() as folder:

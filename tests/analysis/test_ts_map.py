@@ -117,6 +117,22 @@ def test_on_the_sphere_the_psf_is_radial_times_solid_angle(name, tiny_blocks):
     )
 
 
+@pytest.mark.parametrize("shape", [(18, 36), (19, 36), (17, 33)])
+@pytest.mark.parametrize("part", [{}, {"y": slice(11, None)}, {"y": slice(3, 15), "x": slice(4, 15)}])
+def test_plate_carree_equals_scipy_at_the_poles_and_in_any_part(shape, part, tiny_blocks):
+    whole = on_image(make_cube(shape, masked=True).drop_vars("exposure"), all_sky(shape))
+    sigma, apart = 11.3, distances(whole)
+    area = np.maximum(np.cos(whole.skysift.sky_coords().b.rad), 1e-6).ravel()
+    light = np.exp(-((apart / sigma) ** 2) / 2) * (apart <= 4.5 * sigma) * area
+    picked = xr.DataArray(np.arange(area.size).reshape(shape), dims=("y", "x")).isel(part).values.ravel()
+    light = (light / light.sum(axis=1, keepdims=True))[picked][:, picked]
+    cube = whole.isel(part)
+    counts, model = (a.values for a in unmasked(cube))
+    expected = [optimum(counts.ravel(), model.ravel(), row) for row in light]
+
+    check(skysift.ts_map(cube.chunk(y=5, x=7), f"gaussian:{sigma}deg"), expected, np.isfinite(counts))
+
+
 @pytest.mark.parametrize("latitude", [0.5, 75.5])
 def test_amplitudes_are_unbiased_and_their_errors_cover(latitude):
     grid = on_image(make_cube((180, 360)), all_sky((180, 360))).sel(y=slice(latitude + 79.5, latitude + 99.5))

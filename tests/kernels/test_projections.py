@@ -1,4 +1,5 @@
 import astropy.units as u
+import mpmath
 import numpy as np
 import pytest
 from astropy.wcs import Prjprm
@@ -22,7 +23,7 @@ def test_unit_vectors_are_good_to_rounding():
     assert_allclose(vectors(4 * LON), expected, rtol=0, atol=2e-15)
 
 
-@pytest.mark.parametrize("code", PROJECTIONS)
+@pytest.mark.parametrize("code", [code for code in PROJECTIONS if code != "MOL"])
 def test_projections_match_wcslib(code):
     reference = Prjprm()
     reference.code = code
@@ -36,6 +37,23 @@ def test_projections_match_wcslib(code):
     assert_allclose(
         [x[sure], y[sure]], np.radians(reference.prjs2x(LON, LAT))[:, sure], rtol=1e-11, atol=1e-13
     )
+
+
+def test_mollweide_matches_mpmath():
+    """wcslib's iteration is good to only 1e-11 here."""
+    x, y, doubt = found = vectors()
+
+    project(PROJECTIONS.index("MOL"), *found)
+
+    assert (doubt[np.abs(LAT) < 87] == 0).mean() > 0.99
+    for i in np.flatnonzero(doubt == 0)[:200]:
+        with mpmath.workdps(30):
+            area = mpmath.pi * mpmath.sin(mpmath.radians(LAT[i]))
+            angle = mpmath.findroot(
+                lambda a, area=area: 2 * a + mpmath.sin(2 * a) - area, (-1.5, 1.5), "bisect"
+            )
+            expected = [8**0.5 * LON[i] / 180 * mpmath.cos(angle), 2**0.5 * mpmath.sin(angle)]
+        assert_allclose([x[i], y[i]], np.array(expected, float), rtol=1e-13, atol=1e-14)
 
 
 @pytest.mark.parametrize("order", [0, 1, 7, 15, 20, 29])

@@ -11,7 +11,7 @@ import xarray as xr
 from skysift import schema
 from skysift.blocks.cube import Cube
 from skysift.blocks.grid import Block, Grid
-from skysift.blocks.nearby.choosing import on_grid, on_sphere
+from skysift.blocks.nearby.choosing import for_profiles, on_grid
 from skysift.blocks.nearby.patch import NearbyPass, Neighbourhood
 from skysift.blocks.passes import Maps, Summary
 from skysift.blocks.source import CubeArgument, Source
@@ -97,7 +97,7 @@ class SourceFit(NearbyPass):
             nearby: Any = on_grid(geometry, Length(max(half), True), halo, half)
         else:
             psf = spread.as_profiles(geometry)
-            nearby = on_sphere(geometry, Length(psf[1], False), halo, beyond=True)
+            nearby = for_profiles(geometry, Length(psf[1], False), halo)
         exposed = exposure_cube(planes) if "exposure" in planes.arrays else None
         units = study.source.units("exposure")
         return (

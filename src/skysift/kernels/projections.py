@@ -10,12 +10,13 @@ import math
 import numpy as np
 from numpy.typing import NDArray
 
+from skysift.kernels.exponential import exp
 from skysift.kernels.jit import inline, kernel
-from skysift.kernels.lanes import fma, polynomial
+from skysift.kernels.lanes import fma, log, polynomial
 from skysift.kernels.types import Floats
 
-PROJECTIONS = ("TAN", "SIN", "ARC", "STG", "ZEA", "CAR", "SFL", "AIT")
-_TAN, _SIN, _ARC, _STG, _ZEA, _CAR, _SFL, _AIT = range(len(PROJECTIONS))
+PROJECTIONS = ("TAN", "SIN", "ARC", "STG", "ZEA", "CAR", "SFL", "AIT", "MOL")
+_TAN, _SIN, _ARC, _STG, _ZEA, _CAR, _SFL, _AIT, _MOL = range(len(PROJECTIONS))
 
 # Taylor series in x², to rounding for |x| up to π/4 (sine, cosine) and tan(π/8) (arc tangent).
 _SINE = tuple((-1) ** k / math.factorial(2 * k + 1) for k in range(9))
@@ -95,6 +96,16 @@ def _meridian(u: float, v: float) -> tuple[float, float, float]:
     return _angle(v, u), across, 1.0 if (across < _SINGULAR) | ((u < 0) & (abs(v) < 1e-12)) else 0.0
 
 
+@inline
+def _from_pole(cap: float) -> float:
+    """The δ with δ - sin δ = π·cap, by Newton's method. Mollweide's auxiliary angle is (π - δ)/2."""
+    delta = exp(log(6 * math.pi * max(cap, 1e-12)) / 3)
+    for _ in range(4):
+        sine, cosine = _sine_cosine(delta * (180 / math.pi))
+        delta -= (delta - sine - math.pi * cap) / (1 - cosine)
+    return delta
+
+
 @kernel
 def project(kind: int, u: Floats, v: Floats, w: Floats) -> None:
     """Native unit vectors become x and y on the plane of PROJECTIONS[kind], in radians, and the doubt."""
@@ -121,6 +132,13 @@ def project(kind: int, u: Floats, v: Floats, w: Floats) -> None:
             sine, cosine = _sine_cosine(lon * (90 / math.pi))
             stretch = math.sqrt(2 / (1 + across * cosine))
             u[i], v[i], w[i] = 2 * stretch * across * sine, stretch * w[i], doubt
+    elif kind == _MOL:
+        for i in range(u.size):
+            lon, across, doubt = _meridian(u[i], v[i])
+            sine, cosine = _sine_cosine(_from_pole(across * across / (1 + abs(w[i]))) * (90 / math.pi))
+            y = math.copysign(math.sqrt(2) * cosine, w[i])
+            # wcslib's own iteration loses digits near the poles, and there it has the last word.
+            u[i], v[i], w[i] = math.sqrt(8) / math.pi * lon * sine, y, 1.0 if across < 0.05 else doubt
     else:
         for i in range(u.size):
             lon, across, doubt = _meridian(u[i], v[i])

@@ -4,9 +4,10 @@ c is the source's counts per unit amplitude over the model, and S the source's t
 Only pixels with counts enter the sum, and only where the slope at f = 0 is positive.
 """
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from skysift.kernels.discs import LEAF, NOWHERE, Tree, copy_leaf, search
 from skysift.kernels.jit import helper, inline, kernel, summing
@@ -16,97 +17,131 @@ from skysift.kernels.types import Floats, Indices
 _FAINTEST = 1e-140  # a smaller model counts as this, so that c² stays finite
 
 
-def fit_image(counts: Floats, model: Floats, psf: Floats, weights: Floats) -> Floats:
-    """ts, amplitude and its error wherever the whole PSF fits. Every array has bands on its first axis."""
-    (_, rows, columns), shape = psf.shape, weights.shape[1:]
-    usable = model > 0
-    counts = np.where(usable, counts, 0.0)
-    inverse = 1 / np.maximum(model, _FAINTEST)
-    slope, curvature, total = np.zeros((3, *shape))
-    for band, (light, weight) in enumerate(zip(psf, weights, strict=True)):
-        ratio = counts[band] * inverse[band]
-        slope += weight * _correlated(ratio, light, shape)
-        curvature += weight**2 * _correlated(ratio * inverse[band], light**2, shape)
-        # Summed by parts, the usable share of the PSF needs work only where the mask has an edge.
-        inside, running = usable[band].astype(np.float64), light.cumsum(axis=1)
-        share = _correlated(inside[:, :-1] - inside[:, 1:], running[:, :-1], shape)
-        for row in range(rows):
-            share += running[row, -1] * inside[row : row + shape[0], columns - 1 :]
-        total += weight * share
-    out = np.zeros((3, *shape))
-    _fit_image(
-        counts, inverse, np.array(psf, order="C"), np.array(weights, order="C"), slope, curvature, total, out
-    )
-    return out
+class Sparse(NamedTuple):
+    """The values of an array that are not 0."""
+
+    places: Indices  # in the flattened array
+    values: Floats
+    before: NDArray[np.uint32]  # for each place, how many of them come earlier
+
+    @staticmethod
+    def of(array: Floats) -> "Sparse":
+        return Sparse(*_listed(np.ascontiguousarray(array, np.float64).reshape(-1)))
 
 
-def _correlated(values: Floats, light: Floats, shape: tuple[int, ...]) -> Floats:
-    out = np.zeros(shape)
-    _scatter(values, np.array(light[::-1, ::-1], order="C"), out)
-    return out
+class ImageFit:
+    """Fits on the targets in the middle of an image. Every array has bands on its first axis."""
+
+    def __init__(self, counts: Floats, model: Floats, weights: Floats) -> None:
+        usable = model > 0
+        inside, some = usable.astype(np.float64), Sparse.of(counts * usable)
+        inverse = 1 / np.maximum(model.reshape(-1)[some.places], _FAINTEST)
+        edges = Sparse.of(-np.diff(inside, append=0.0))
+        self._image, self._weights = (
+            (tuple(some), inverse, tuple(edges), inside),
+            np.array(weights, order="C"),
+        )
+        self.out = np.zeros((3, *weights.shape[1:]))  # ts, amplitude and its error
+
+    def fill(self, psf: Floats, rows: range) -> None:
+        """Fit some rows of targets with one odd-sized PSF, which must fit in the image around each."""
+        psf = np.array(np.broadcast_to(psf, (len(self._weights), *psf.shape[1:])), order="C")
+        _fit_rows(self._image, psf, self._weights, rows.start, rows.stop, self.out)
 
 
 @kernel
-def _scatter(values: Floats, turned: Floats, out: Floats) -> None:
-    """Correlate by adding the turned PSF once for each value that is not 0."""
-    rows, columns = turned.shape
-    for y in range(values.shape[0]):
-        for x in range(values.shape[1]):
-            if values[y, x] != 0.0:
-                first, last = max(x - columns + 1, 0), min(x + 1, out.shape[1])
-                for row in range(max(y - rows + 1, 0), min(y + 1, out.shape[0])):
-                    _add_scaled(
-                        out[row, first:last],
-                        turned[row - y + rows - 1, first - x + columns - 1 :],
-                        values[y, x],
-                    )
+def _listed(flat: Floats) -> Any:
+    places, before = np.flatnonzero(flat), np.zeros(flat.size + 1, np.uint32)
+    for i in range(flat.size):
+        before[i + 1] = before[i] + (flat[i] != 0.0)
+    return places, flat[places], before
+
+
+@kernel
+def _fit_rows(image: Any, psf: Floats, weights: Floats, first: int, stop: int, out: Floats) -> None:
+    (places, counts, before), inverse, _, inside = image
+    (bands, rows, columns), (_, height, width), targets = psf.shape, inside.shape, out.shape[2]
+    corner = (height - out.shape[1] - rows + 1) // 2 * width + (width - targets - columns + 1) // 2
+    spans, turned = _prepared(psf)
+    own, sums = np.empty((3, targets)), np.empty((3, targets))
+    n, c, light = np.empty(psf.size + 8), np.empty(psf.size + 8), psf.reshape(-1)
+    for y in range(first, stop):
+        sums[:] = 0.0
+        for band in range(bands):
+            own[:] = 0.0
+            for row in range(rows):
+                start = corner + (band * height + y + row) * width
+                _correlate(image, start, turned[band, row], spans[band, row, 0], spans[band, row, 1], own)
+            for x in range(targets):
+                weight = weights[band, y, x]
+                sums[0, x] += weight * own[0, x]
+                sums[1, x] += weight * weight * own[1, x]
+                sums[2, x] += weight * own[2, x]
+        for x in range(targets):
+            size = np.uint64(0)
+            for band in range(bands if sums[0, x] > sums[2, x] else 0):
+                weight = weights[band, y, x]
+                for row in range(rows):
+                    start = corner + (band * height + y + row) * width + x
+                    shift = (band * rows + row) * columns - start
+                    low, high = np.uint64(start + spans[band, row, 0]), np.uint64(start + spans[band, row, 1])
+                    for j in range(np.uint64(before[low]), np.uint64(before[high])):
+                        n[size], c[size] = (
+                            counts[j],
+                            weight * light[np.uint64(places[j] + shift)] * inverse[j],
+                        )
+                        size += np.uint64(1)
+            out[0, y, x], out[1, y, x], out[2, y, x] = _solve(
+                n, c, np.int64(size), sums[0, x], sums[1, x], sums[2, x]
+            )
+
+
+@kernel
+def _prepared(psf: Floats) -> Any:
+    """Of each row: the range of columns that are lit, and from its end the light, its square and its sum."""
+    bands, rows, columns = psf.shape
+    spans, turned = np.zeros((bands, rows, 2), np.int64), np.zeros((bands, rows, 3, columns))
+    for band in range(bands):
+        for row in range(rows):
+            low, high, running = 0, 0, 0.0
+            for k in range(columns):
+                if psf[band, row, k] != 0.0:
+                    low, high = low if high else k, k + 1
+            spans[band, row, 0], spans[band, row, 1] = low, high
+            for k in range(low, high):
+                light, at = psf[band, row, k], high - 1 - k
+                running += light
+                turned[band, row, 0, at], turned[band, row, 1, at] = light, light * light
+                turned[band, row, 2, at] = running
+    return spans, turned
+
+
+@helper
+def _correlate(image: Any, start: int, turned: Floats, low: int, high: int, sums: Floats) -> None:
+    """Add a row of the PSF to each target's slope, curvature and usable light, at amplitude 0.
+
+    Only pixels with counts add to the first two. Summed by parts, only the mask's edges add to the last.
+    """
+    (places, counts, before), inverse, (edges, steps, edges_before), inside = image
+    slope, curvature, total, last, size = sums[0], sums[1], sums[2], start + high - 1, high - low
+    if not size:
+        return
+    for j in range(before[start + low], before[last + slope.size]):
+        x = places[j] - last
+        begin, end, ratio = max(x, 0), min(x + size, slope.size), counts[j] * inverse[j]
+        _add_scaled(slope[begin:end], turned[0, begin - x :], ratio)
+        _add_scaled(curvature[begin:end], turned[1, begin - x :], ratio * inverse[j])
+    for j in range(edges_before[start + low], edges_before[last + slope.size]):
+        x = edges[j] - last
+        begin = max(x + 1, 0)
+        _add_scaled(total[begin : min(x + size, slope.size)], turned[2, begin - x :], steps[j])
+    _add_scaled(total, inside.reshape(-1)[last:], turned[2, 0])
 
 
 @inline
 def _add_scaled(target: Floats, source: Floats, factor: float) -> None:
     for i in range(target.size):
         target[i] += factor * source[i]
-
-
-@kernel
-def _fit_image(
-    counts: Floats,
-    inverse: Floats,
-    psf: Floats,
-    weights: Floats,
-    slope: Floats,
-    curvature: Floats,
-    total: Floats,
-    out: Floats,
-) -> None:
-    bands, rows, columns = psf.shape
-    width = counts.shape[2]
-    # The pixels with counts, row by row, and how many of them come before each pixel.
-    flat = counts.reshape(-1)
-    places, before = np.flatnonzero(flat), np.zeros(flat.size + 1, np.uint32)
-    for i in range(flat.size):
-        before[i + 1] = before[i] + (flat[i] != 0.0)
-    some_n, some_inverse = flat[places], inverse.reshape(-1)[places]
-    n, c, light = np.empty(psf.size + 8), np.empty(psf.size + 8), psf.reshape(-1)
-    for y in range(out.shape[1]):
-        for x in range(out.shape[2]):
-            size = np.uint64(0)
-            for band in range(bands if slope[y, x] > total[y, x] else 0):
-                weight = weights[band, y, x]
-                for row in range(rows):
-                    start = (band * counts.shape[1] + y + row) * width + x
-                    shift = (band * rows + row) * columns - start
-                    for j in range(
-                        np.uint64(before[np.uint64(start)]), np.uint64(before[np.uint64(start + columns)])
-                    ):
-                        n[size], c[size] = (
-                            some_n[j],
-                            weight * light[np.uint64(places[j] + shift)] * some_inverse[j],
-                        )
-                        size += np.uint64(1)
-            out[0, y, x], out[1, y, x], out[2, y, x] = _solve(
-                n, c, np.int64(size), slope[y, x], curvature[y, x], total[y, x]
-            )
 
 
 def fit_points(

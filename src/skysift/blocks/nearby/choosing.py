@@ -29,6 +29,16 @@ def for_discs(geometry: Geometry, reach: Length, halo: Length | None = None) -> 
     )
 
 
+def for_profiles(geometry: Geometry, reach: Length, halo: Length | None) -> Neighbourhood:
+    """For a radial PSF that reaches an angle."""
+    halo = halo and Length(in_degrees(halo, geometry), False)
+    if isinstance(geometry, ImageGeometry):
+        total = sum(part.value for part in (reach, halo) if part)
+        if (shape := _parallels(geometry, total)) is not None:
+            return Rows(geometry, reach, halo, geometry.edges(), shape)
+    return on_sphere(geometry, reach, halo, beyond=True)
+
+
 def on_grid(
     geometry: ImageGeometry, reach: Length, halo: Length | None, box: tuple[int, int] | None = None
 ) -> Rows:

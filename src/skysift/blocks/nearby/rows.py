@@ -11,7 +11,7 @@ from skysift.blocks.grid import Block
 from skysift.blocks.nearby.patch import TOLERANCE, Neighbourhood, Patch
 from skysift.blocks.windows import with_margin
 from skysift.kernels.discs import row_sums
-from skysift.kernels.source_fit import fit_image
+from skysift.kernels.source_fit import ImageFit
 from skysift.kernels.types import Floats, Indices
 from skysift.sky.edges import Edges
 from skysift.sky.image import ImageGeometry
@@ -27,6 +27,34 @@ class Parallels:
     first: float  # latitude
     step: float
     column: float  # in longitude
+
+    def half_widths(self, own: Any, other: Any, radius: float) -> Floats:
+        """How many columns of the `other` rows a disc on each `own` row reaches, each way; -1 for none."""
+        here, there = (self.first + self.step * row for row in (own, other))
+        room = (math.sin(radius / 2) ** 2 if radius < math.pi else 2) - np.sin((there - here) / 2) ** 2
+        share = room / np.maximum(np.cos(here) * np.cos(there), 1e-300)  # by the haversine formula
+        half = np.where(share >= 1, np.inf, 2 * np.arcsin(np.sqrt(share.clip(0, 1))) / self.column)
+        return np.where(room < 0, -1, half)
+
+    def psf_on(self, row: int, profiles: Floats, degrees: float, most: tuple[int, int]) -> Floats:
+        """Profiles times solid angle around a pixel of a row, cut to `most` rows and columns each way.
+
+        They sum to 1 over the sky, within the map or not.
+        """
+        radius, around = math.radians(min(degrees, 180)) * (1 + 1e-12), round(2 * math.pi / self.column)
+        rows = row + np.arange(-(reach := int(radius / abs(self.step))), reach + 1)
+        here, there = self.first + self.step * row, self.first + self.step * rows[:, None]
+        half = int(min(self.half_widths(row, rows, radius).max(), around // 2))
+        columns = np.arange(-half, half + 1)
+        areas = np.maximum(np.cos(there), 1e-6) * (np.abs(there) < math.pi / 2 + 0.05 * abs(self.step))
+        across = abs(math.cos(here)) * np.abs(np.cos(there)) * np.sin(columns * self.column / 2) ** 2
+        apart = 2 * np.arcsin(np.sqrt(np.minimum(np.sin((there - here) / 2) ** 2 + across, 1)))
+        areas = areas * (apart <= radius) * (columns > half - around)  # once around at most
+        nodes = np.linspace(0, math.radians(degrees), profiles.shape[1])
+        psf = np.array([np.interp(apart, nodes, profile) * areas for profile in profiles])
+        return _inset(
+            psf / psf.sum(axis=(1, 2), keepdims=True), (max(reach - most[0], 0), max(half - most[1], 0))
+        )
 
 
 @dataclass(frozen=True, eq=False)
@@ -45,15 +73,8 @@ class Rows(Neighbourhood):
             reach = min(int(size / abs(self.shape.step)), height - 1)
             own = np.clip(rows, 0, height - 1)[:, None]
             other = own + np.arange(-reach, reach + 1)
-            here, there = (self.shape.first + self.shape.step * row for row in (own, other))
-            room = (math.sin(size / 2) ** 2 if size < math.pi else 2) - np.sin(
-                (there - here) / 2
-            ) ** 2  # the haversine formula
-            share = room / np.maximum(np.cos(here) * np.cos(there), 1e-300)
-            half = np.where(
-                share >= 1, width, 2 * np.arcsin(np.sqrt(share.clip(0, 1))) / self.shape.column
-            ).astype(np.int64)
-            half = np.where((room < 0) | (other < 0) | (other >= height), -1, half)
+            half = np.minimum(self.shape.half_widths(own, other, size), width).astype(np.int64)
+            half = np.where((other < 0) | (other >= height), -1, half)
             low, high = -half, half
         else:
             (xx, xy), (_, yy) = np.eye(2) if radius.in_pixels else np.asarray(self.shape)
@@ -120,9 +141,15 @@ class _RowPatch(Patch):
         return out
 
     def fit_sources(self, counts: Floats, model: Floats, psf: Any, weights: Floats) -> Floats:
-        spare = [reach - size // 2 for reach, size in zip(self._reach, psf.shape[1:], strict=True)]
-        counts, model = (_inset(planes, (spare[0], spare[1])) for planes in (counts, model))
-        return fit_image(counts, model, np.broadcast_to(psf, (len(counts), *psf.shape[1:])), weights)
+        fit, parallels = ImageFit(counts, model, weights), self._rows.shape
+        if self._rows.box:
+            fit.fill(psf, range(len(self._targets)))
+        else:
+            assert isinstance(parallels, Parallels)
+            for i, row in enumerate(self._targets):
+                if 0 <= row < len(self._rows.geometry.rows):
+                    fit.fill(parallels.psf_on(row, psf[0], psf[1], self._reach), range(i, i + 1))
+        return fit.out
 
     def _indices(self, places: Indices) -> tuple[Indices, Indices]:
         y, x = np.divmod(places, self.sky.shape[1])
