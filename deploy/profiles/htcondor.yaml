@@ -5,4 +5,5 @@ threads: 2
 memory: 4GB
 disk: 1GB           # of a job
 directives:         # lines of the submit file
-  - getenv = True
+  - requirements = (OpSys == "LINUX")
+# - getenv = True   # this shell's whole environment, if the pool allows it

@@ -1,12 +1,13 @@
-"""Real Slurm jobs. The other batch systems are checked as far as their job scripts."""
+"""Real Slurm jobs. The other batch systems are checked as far as their job scripts; see also test_batch."""
 
 import os
-import shlex
 import signal
 import subprocess
 import sys
+import time
 from pathlib import Path
 
+import dask
 import psutil
 import pytest
 from cluster.results import assert_same, midway, slow_down
@@ -15,11 +16,16 @@ from distributed import Security
 
 import skysift
 from skysift.cluster.clients import unreachable
-from skysift.cluster.job_scripts import make_job
+from skysift.cluster.job_scripts import worker_job
 from skysift.cluster.profiles import QUEUES, Profile, load_profile
 
 DEPLOY = Path(__file__).parents[2] / "deploy"
 AWKWARD = 'it\'s "$(touch pwned)" `touch pwned`; $HOME %s'
+
+
+def whole_text(profile, folder):
+    job = worker_job(profile, f"tls://{HOST}:1", folder, "job0")
+    return job.script + job.description("job.sh")
 
 
 @pytest.fixture
@@ -68,6 +74,15 @@ def test_a_cancelled_job_is_replaced_and_does_not_change_the_result(slurm, profi
 
     assert successor not in cancelled
     assert_same(tmp_path / "out.zarr", survey.maps)
+
+
+def test_a_renamed_job_keeps_its_place_in_the_queue(slurm, profile, monkeypatch):
+    monkeypatch.setenv("SBATCH_JOB_NAME", "mine")
+    with skysift.connect(profile("workers: 1", "directives: --hold")):
+        first = slurm.jobs("--name=mine")
+        time.sleep(4)  # for two looks at the queue
+
+        assert first and slurm.jobs() == first
 
 
 @pytest.mark.parametrize(
@@ -130,14 +145,14 @@ def test_a_missing_batch_system_is_named(monkeypatch, tmp_path):
     [
         ("slurm", ["#SBATCH -p compute", "#SBATCH -t 02:00:00", "#SBATCH --cpus-per-task=16"]),
         ("pbs", ["#PBS -q workq", "#PBS -l walltime=02:00:00", "#PBS -V"]),
-        ("sge", ["#$ -l h_rt=02:00:00", "#$ -pe smp 4", "#$ -V"]),
+        ("sge", ["#$ -l h_rt=02:00:00", "#$ -pe smp 4", "#$ -V", "#$ -S /bin/bash"]),
         ("lsf", ["#BSUB -q normal", "#BSUB -W 02:00\n", "#BSUB -n 16"]),
-        ("htcondor", ["MY.DaskWorkerCores = 2", "getenv = True"]),
+        ("htcondor", ["MY.DaskWorkerCores = 2", 'requirements = (OpSys == "LINUX")', "getenv = PATH, "]),
     ],
 )
 def test_example_profiles_ask_for_what_they_say(kind, expected, tmp_path):
     example = load_profile(DEPLOY / f"profiles/{kind}.yaml")
-    script = make_job(example, f"tls://{HOST}:1", tmp_path, "job0").job_script()
+    script = whole_text(example, tmp_path)
 
     for text in [
         *expected,
@@ -154,14 +169,38 @@ def test_text_in_a_job_script_stays_text(kind, tmp_path):
     program = tmp_path / "my $(python)"
     program.write_text('#!/bin/sh\nprintf "%s|%s" "$NOTE" "$STEP"\n')
     program.chmod(0o755)
-    setup = ("export STEP=$(echo set up)  # a comment ends only its own line",)
+    (tmp_path / "steps").write_text("FIRST=set\n")
+    setup = (
+        "source ./steps",
+        "if [[ $$ -gt 0 ]]; then",
+        'export STEP=$(echo "$FIRST up")  # a comment ends only its own line',
+        "fi",
+    )
     profile = Profile(kind, "test", python=str(program), environment={"NOTE": AWKWARD}, setup=setup)
-    script = make_job(profile, f"tls://{HOST}:1", tmp_path, "job0").job_script()
-    if kind == "htcondor":  # undo its own quoting, as condor_submit would
-        quoted = script.split("Arguments = \"-c '")[1].split("'\"\n")[0]
-        script = quoted.replace("''", "'").replace('""', '"').replace("$(DOLLAR)", "$")
+    script = worker_job(profile, f"tls://{HOST}:1", tmp_path, "job0").script
 
     printed = subprocess.check_output(["bash", "-c", script], cwd=tmp_path, text=True)
 
-    assert printed == f"{AWKWARD}|set up", shlex.quote(script)
+    assert printed == f"{AWKWARD}|set up", script
     assert not (tmp_path / "pwned").exists()
+
+
+@pytest.mark.parametrize("kind", QUEUES)
+def test_jobqueue_settings_change_no_job(kind, tmp_path):
+    plain = whole_text(Profile(kind, "test"), tmp_path)
+    theirs = {"resource-spec": "x=1", "job-cpu": 9, "job-mem": "9G", "ncpus": 9, "mem": 9, "queue": "q"}
+    theirs |= {"interface": "ib0", "job-directives-skip": ["-"], "job-extra": ["-x"]}
+    with dask.config.set({f"jobqueue.{kind}.{key}": value for key, value in theirs.items()}):
+        assert whole_text(Profile(kind, "test"), tmp_path) == plain
+
+
+@pytest.mark.parametrize(("unit", "number"), [('"MB"', 4000), ("GB", 4), ("'mb' # x", 4000), ("", 4000000)])
+def test_lsf_memory_is_in_the_unit_of_the_site(unit, number, tmp_path, monkeypatch):
+    (tmp_path / "lsf.conf").write_text(f"#LSF_UNIT_FOR_LIMITS=TB\nLSF_UNIT_FOR_LIMITS={unit}\n")
+    monkeypatch.setenv("LSF_ENVDIR", str(tmp_path))
+
+    assert f"#BSUB -M {number}\n" in whole_text(Profile("lsf", "test"), tmp_path)
+
+
+def test_a_pbs_name_has_at_most_15_characters(tmp_path):
+    assert "#PBS -N skysift-1234567\n" in whole_text(Profile("pbs", "test"), tmp_path / "skysift-12345678")

@@ -1,32 +1,37 @@
 """One batch job that runs a skysift command, rather than workers."""
 
-import shlex
-import shutil
-import subprocess
-import sys
-import tempfile
+import dataclasses
+import math
+import re
+import warnings
 from collections.abc import Sequence
 from pathlib import Path
 
-from skysift.cluster.job_scripts import JOB_CLASSES, requests_of, setup_lines
+from skysift.cluster import batch
+from skysift.cluster.job_scripts import make_job
 from skysift.cluster.profiles import Profile
-from skysift.errors import SkysiftError
 
-_NAME = "skysift-run"
-_COMMAND_SECONDS = 120.0
 _SLURM_LOG = "skysift-%j.log"
 # The job is submitted from the folder of its logs, since a directive cannot hold any path safely.
 _LOGS = {
-    "slurm": [f"#SBATCH -o {_SLURM_LOG}"],
-    "pbs": ["#PBS -j oe"],
+    "slurm": [f"-o {_SLURM_LOG}"],
+    "pbs": ["-j oe"],
     "sge": [],
-    "lsf": ["#BSUB -o skysift-%J.log"],
+    "lsf": ["-o skysift-%J.log"],
+    "htcondor": ["output = skysift-$(Cluster).log", "error = skysift-$(Cluster).err"],
 }
-_HTCONDOR = {
-    "getenv": "true",
-    "output": "skysift-$(Cluster).log",
-    "error": "skysift-$(Cluster).err",
-    "should_transfer_files": "NO",
+# How a profile asks for cores and for memory where each site has its own words, and an example of each.
+# Limits of address space, such as h_vmem, are left alone: Python maps far more than it uses.
+_CORES = {
+    "pbs": (r"\b(ncpus=|ppn=)\d+", "ncpus= or ppn= in `resources`"),
+    "sge": (r"(-pe\s+\S+\s+)\S+", "a line such as `-pe smp 1` in `directives`"),
+}
+_MEMORY = {
+    "pbs": (r"\b(mem=)[\w.]+", "mem= in `resources`"),
+    "sge": (
+        r"\b(m_mem_free=|mem_free=|h_rss=|mem=)[\w.]+",
+        "m_mem_free=, mem_free= or h_rss= in `resources`",
+    ),
 }
 
 
@@ -34,63 +39,49 @@ class DriverJob:
     """The profile's `threads`, `memory` and `walltime` are here those of the one process."""
 
     def __init__(self, profile: Profile, words: Sequence[str]) -> None:
-        self._profile, self._words = profile, words
-        self._job = JOB_CLASSES[profile.type](
-            job_name=_NAME, processes=1, cores=profile.threads, memory=profile.memory, **requests_of(profile)
+        assert profile.threads and profile.memory
+        cores, memory = profile.threads, profile.memory
+        if profile.type == "sge" or profile.resources:
+            profile = _resized(profile, cores, memory)
+        self._profile = dataclasses.replace(
+            profile,
+            directives=(*profile.directives, *_LOGS[profile.type]),
+            # Not every site confines a job to its cores.
+            environment={"DASK_NUM_WORKERS": str(cores), **profile.environment},
         )
-
-    def script(self) -> str:
-        profile = self._profile
-        header = [self._job.job_header, *_LOGS[profile.type]] if profile.type in _LOGS else []
-        rows = [
-            "#!/usr/bin/env bash",
-            *header,
-            f"export DASK_NUM_WORKERS={profile.threads}",  # not every site confines a job to its cores
-            *setup_lines(profile),
-            # With exec, the signal at the time limit reaches skysift, which releases its claim and jobs.
-            f"exec {shlex.join([profile.python or sys.executable, '-m', 'skysift', *self._words])}",
-        ]
-        return "\n".join(rows) + "\n"
+        self._job = make_job(self._profile, "skysift-run", cores, memory, ["skysift", *words])
+        self.script = self._job.script
 
     def submit(self, logs: Path) -> str:
         """Send it, and give its id. The script stays among the logs."""
-        command = shlex.split(self._job.submit_command)
-        if shutil.which(command[0]) is None:
-            raise SkysiftError(
-                f"Submitting to {self._profile.type} needs the command {command[0]}, which is not on the "
-                "PATH. Run this on a host that can submit jobs, or name another system with --batch."
-            )
-        if self._profile.type == "slurm" and "%" in str(logs):  # Slurm expands it in the folder's name too
-            command.append(f"--output={str(logs).replace('%', '%%')}/{_SLURM_LOG}")
+        profile, options = self._profile, []
+        batch.require_command(profile, "name another system with --batch")
+        if profile.type == "slurm" and "%" in str(logs):  # Slurm expands it in the folder's name too
+            options.append(f"--output={str(logs).replace('%', '%%')}/{_SLURM_LOG}")
         logs.mkdir(parents=True, exist_ok=True)
-        with tempfile.NamedTemporaryFile("w", -1, "utf-8", None, ".sh", "job-", logs, delete=False) as file:
-            file.write(self.script())
-        (script := Path(file.name)).chmod(0o700)  # the profile's environment may hold secrets
-        # bsub reads directives only from its standard input, and condor_submit takes a description there.
-        text = {"lsf": self.script, "htcondor": lambda: self._description(script.name)}.get(
-            self._profile.type
+        advice = (
+            f"Check queue, account and directives in {profile.label}, and --threads, --memory and --walltime."
         )
-        try:
-            done = subprocess.run(
-                command if text else [*command, script.name],
-                input=text() if text else "",
-                cwd=logs,
-                capture_output=True,
-                text=True,
-                timeout=_COMMAND_SECONDS,
-            )
-        except subprocess.TimeoutExpired:
-            raise SkysiftError(
-                f"{command[0]} gave no answer. Check the queue before submitting again."
-            ) from None
-        if done.returncode:
-            script.unlink()
-            raise SkysiftError(
-                f"{command[0]} refused the job: {' '.join(done.stderr.split()).rstrip('.')}. Check queue, "
-                f"account and directives in {self._profile.label}, and --threads, --memory and --walltime."
-            )
-        return str(self._job._job_id_from_submit_output(done.stdout))
+        return batch.submit(profile, self._job, logs, advice, *options, start_there=True)
 
-    def _description(self, script: str) -> str:
-        settings = {**_HTCONDOR, **self._job.job_header_dict, "executable": script}
-        return "".join(f"{key} = {value}\n" for key, value in settings.items()) + "queue\n"
+
+def _resized(profile: Profile, cores: int, memory: int) -> Profile:
+    """With this job's size in place of a worker job's, in the profile's own words."""
+    kind, text = profile.type, "\n".join([profile.resources or "", *profile.directives])
+    text, has_cores = re.subn(_CORES[kind][0], rf"\g<1>{cores}", text)
+    slots = cores if kind == "sge" and has_cores else 1  # SGE counts memory by the slot
+    size = f"{math.ceil(memory / slots / 2**20)}{'M' if kind == 'sge' else 'mb'}"
+    text, has_memory = re.subn(_MEMORY[kind][0], rf"\g<1>{size}", text)
+    for is_met, what, (_, how) in (
+        (has_cores or cores == 1, f"{cores} cores", _CORES[kind]),
+        (has_memory, f"{memory / 1e6:,.0f} MB", _MEMORY[kind]),
+    ):
+        if not is_met:
+            warnings.warn(
+                f"The job does not ask for its {what}, since {profile.label} does not show how this site "
+                f"names them. Give --batch a profile with {how}; skysift sets the number.",
+                RuntimeWarning,
+                stacklevel=1,
+            )
+    resources, *directives = text.split("\n")
+    return dataclasses.replace(profile, resources=resources or None, directives=tuple(directives))

@@ -1,87 +1,111 @@
-"""A profile as a dask-jobqueue job: the script that asks a batch system for workers."""
+"""A profile as a batch job: dask-jobqueue's header, the profile's setup, and one Python command."""
 
-import importlib
 import ipaddress
 import math
 import os
 import re
 import shlex
-import signal
 import sys
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
+import dask
 from distributed.comm import get_address_host
 
+from skysift.cluster.batch import Job
 from skysift.cluster.clients import MEMORY, NO_DASHBOARD, tls_arguments
 from skysift.cluster.profiles import Profile
 
+# Its import sets a handler that makes Ctrl-C exit with status 0, and fails outside the main thread.
+with mock.patch("signal.signal"):
+    import dask_jobqueue
 
-def _import_jobqueue() -> Any:
-    """Its import makes Ctrl-C exit with status 0, so an interrupted run would pass for a finished one."""
-    handler = signal.getsignal(signal.SIGINT)
-    try:
-        return importlib.import_module("dask_jobqueue")
-    finally:
-        if handler is not None and signal.getsignal(signal.SIGINT) is not handler:
-            signal.signal(signal.SIGINT, handler)
-
-
-dask_jobqueue = _import_jobqueue()
-JOB_CLASSES: dict[str, Any] = {
-    "slurm": dask_jobqueue.SLURMCluster.job_cls,
-    "pbs": dask_jobqueue.PBSCluster.job_cls,
-    "sge": dask_jobqueue.SGECluster.job_cls,
-    "lsf": dask_jobqueue.LSFCluster.job_cls,
-    "htcondor": dask_jobqueue.HTCondorCluster.job_cls,
+# Jobs read this copy of its defaults, since a jobqueue.yaml would override the profile.
+dask.config.update_defaults({"jobqueue": {"skysift": dask.config.merge(*dask.config.defaults)["jobqueue"]}})
+_CLUSTERS: dict[str, Any] = {
+    "slurm": dask_jobqueue.SLURMCluster,
+    "pbs": dask_jobqueue.PBSCluster,
+    "sge": dask_jobqueue.SGECluster,
+    "lsf": dask_jobqueue.LSFCluster,
+    "htcondor": dask_jobqueue.HTCondorCluster,
+}
+_LONGEST_NAME = 15  # that every PBS takes
+_HTCONDOR = {
+    # By name, since some pools refuse `getenv = true`.
+    "getenv": "PATH, HOME, USER, LANG, LD_LIBRARY_PATH, PYTHONPATH, CONDOR_CONFIG, XDG_CACHE_HOME, "
+    "AWS_*, FSSPEC_*, DASK_*, NUMBA_*, SKYSIFT_*",
+    "should_transfer_files": "NO",
 }
 
 
-def make_job(profile: Profile, scheduler: str, folder: Path, name: str) -> Any:
-    """A job that is not yet submitted. `folder` names the run, holds its key and gets the logs."""
-    arguments = [*NO_DASHBOARD, *tls_arguments(str(folder))]
-    if not profile.interface and ipaddress.ip_address(host := get_address_host(scheduler)).is_loopback:
-        arguments += ["--host", host]  # else a worker listens on every interface
-    prologue, python = setup_lines(profile), shlex.quote(profile.python or sys.executable)
-    if profile.type == "htcondor":  # which joins the lines into one, and expands $(...) itself
-        prologue = [f"eval {shlex.quote(row)}".replace("$", "$(DOLLAR)") for row in prologue]
-        python = python.replace("$", "$(DOLLAR)")
-    # dask-jobqueue joins the words of the command with spaces, and quotes none.
-    return JOB_CLASSES[profile.type](
-        scheduler=shlex.quote(scheduler),
+def make_job(
+    profile: Profile, name: str, cores: int, memory: int, words: Sequence[str], logs: Path | None = None
+) -> Job:
+    """A job that runs `python -m` with these words."""
+    name = name[:_LONGEST_NAME]
+    made = _CLUSTERS[profile.type].job_cls(
+        config_name=f"skysift.{profile.type}",
         name=name,
-        job_name=folder.name,
-        processes=profile.workers_per_job,
-        cores=profile.workers_per_job * (profile.threads or 1),
-        memory=profile.workers_per_job * (profile.memory or MEMORY),
-        python=python,
-        interface=profile.interface,
-        death_timeout=60,  # so that the jobs of a killed driver end by themselves
-        worker_extra_args=list(map(shlex.quote, arguments)),
-        job_script_prologue=prologue,
-        log_directory=os.fspath(folder),
-        **requests_of(profile),
+        job_name=name,
+        processes=1,
+        cores=cores,
+        memory=memory,
+        log_directory=logs and os.fspath(logs),
+        **_requests(profile),
     )
+    rows = [
+        "#!/usr/bin/env bash",
+        made.job_header or "",
+        *(f"export {key}={shlex.quote(value)}" for key, value in profile.environment.items()),
+        *profile.setup,
+        # With exec, the signal at the time limit reaches Python, which ends in good order.
+        f"exec {shlex.join([profile.python or sys.executable, '-m', *words])}",
+    ]
+    return Job("\n".join(rows) + "\n", _HTCONDOR | made.job_header_dict if profile.type == "htcondor" else {})
 
 
-def setup_lines(profile: Profile) -> list[str]:
-    exports = [f"export {name}={shlex.quote(value)}" for name, value in profile.environment.items()]
-    return [*exports, *profile.setup]
+def worker_job(profile: Profile, scheduler: str, folder: Path, name: str) -> Job:
+    """`folder` names the run, holds its key and gets the logs."""
+    count, threads, memory = profile.workers_per_job, profile.threads or 1, profile.memory or MEMORY
+    words = ["distributed.cli.dask_worker", scheduler, "--name", name, "--nworkers", str(count)]
+    words += ["--nthreads", str(threads), "--memory-limit", str(memory)]
+    words += ["--death-timeout", "60"]  # so that the jobs of a killed driver end by themselves
+    words += [*NO_DASHBOARD, *tls_arguments(str(folder))]
+    if profile.interface:
+        words += ["--interface", profile.interface]
+    elif is_loopback(host := get_address_host(scheduler)):
+        words += ["--host", host]  # else a worker listens on every interface
+    return make_job(profile, folder.name, count * threads, count * memory, words, folder)
 
 
-def requests_of(profile: Profile) -> dict[str, Any]:
+def is_loopback(ip: str) -> bool:
+    return ipaddress.ip_address(ip).is_loopback
+
+
+def _requests(profile: Profile) -> dict[str, Any]:
     """What the batch systems spell differently."""
     if profile.type == "htcondor":
         pairs = (re.split(r"\s*=\s*", row, maxsplit=1) for row in profile.directives)
         return {"disk": profile.disk, "job_extra_directives": dict(pairs)}
     hours, minutes = divmod(math.ceil(profile.walltime / 60), 60)
     prefixes = ("#SBATCH", "#PBS", "#BSUB", "#$")  # pasted from a script
+    directives = [row.split(None, 1)[-1] if row.startswith(prefixes) else row for row in profile.directives]
     requests = {
         "queue": profile.queue,
         "account" if profile.type in ("slurm", "pbs") else "project": profile.account,
         "walltime": f"{hours:02}:{minutes:02}" + ("" if profile.type == "lsf" else ":00"),
-        "job_extra_directives": [
-            row.split(None, 1)[-1] if row.startswith(prefixes) else row for row in profile.directives
-        ],
+        # SGE ignores the script's first line.
+        "job_extra_directives": ["-S /bin/bash"] * (profile.type == "sge") + directives,
     }
+    if profile.type == "lsf":
+        return requests | {"lsf_units": _lsf_unit()}
     return requests | ({"resource_spec": profile.resources} if profile.resources else {})
+
+
+def _lsf_unit() -> str:
+    """That of the site's memory limits. dask-jobqueue fails on one in quotes."""
+    file = Path(os.environ.get("LSF_ENVDIR") or os.environ.get("LSF_CONFDIR") or "/etc", "lsf.conf")
+    text = file.read_text(errors="replace") if os.access(file, os.R_OK) else ""
+    return str(["K", *re.findall(r"(?im)^\s*LSF_UNIT_FOR_LIMITS\s*=[ \"']*([KMGTPEZ])", text)][-1])

@@ -1,17 +1,14 @@
 """Keep a number of worker jobs in a batch queue, and take them all back at the end.
 
-dask-jobqueue writes, submits and cancels the jobs. Its clusters are not used: they only log a refused
-submission, and never notice a job that ends before its worker has connected.
+dask-jobqueue's clusters are not used: they only log a refused submission, and never notice a job that
+ends before its worker has connected.
 """
 
-import asyncio
 import contextlib
 import itertools
-import os
 import re
 import shutil
 import socket
-import subprocess
 import tempfile
 import threading
 import time
@@ -19,11 +16,12 @@ import warnings
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 from distributed import Client, Security
+from distributed.comm import get_address_host
 
 from skysift.blocks.remote import Supply
+from skysift.cluster import batch
 from skysift.cluster.clients import (
     CERTIFICATE,
     KEY,
@@ -33,11 +31,10 @@ from skysift.cluster.clients import (
     remote_supply,
     shield_children,
 )
-from skysift.cluster.job_scripts import JOB_CLASSES, make_job
+from skysift.cluster.job_scripts import is_loopback, worker_job
 from skysift.cluster.profiles import Profile
 from skysift.errors import SkysiftError
 
-_COMMAND_SECONDS = 60.0
 _RESTART_SECONDS = 60.0  # a job's worker may be away for this long, while Dask restarts it
 _RETRY_SECONDS = 30.0  # after a refused submission
 _FALSE_STARTS = 3  # jobs in a row that end without a worker, before we stop submitting
@@ -45,17 +42,9 @@ _FALSE_STARTS = 3  # jobs in a row that end without a worker, before we stop sub
 
 @contextlib.contextmanager
 def in_queue(profile: Profile) -> Iterator[Client]:
-    command = JOB_CLASSES[profile.type].submit_command
-    if shutil.which(command) is None:
-        raise SkysiftError(
-            f"A {profile.type} cluster needs the command {command}, which is not on the PATH. "
-            "Run this on a host that can submit jobs, or use --cluster local."
-        )
-    place = (
-        {"interface": profile.interface}
-        if profile.interface
-        else {"host": profile.host or socket.gethostname()}
-    )
+    batch.require_command(profile, "use --cluster local")
+    host = profile.host or socket.gethostname()
+    place = {"interface": profile.interface} if profile.interface else {"host": host}
     with _run_folder(profile) as folder:
         advice = (
             f"The {profile.type} queue granted none, or its jobs cannot reach that address; any logs are in "
@@ -63,6 +52,15 @@ def in_queue(profile: Profile) -> Iterator[Client]:
         )
         supply = remote_supply(profile, advice)
         with own_scheduler(profile, supply, **place) as client:
+            ip = get_address_host(client.scheduler.address)
+            if is_loopback(ip) and not profile.interface and profile.host not in (ip, "localhost"):
+                warnings.warn(
+                    f"The scheduler listens on {ip}, where the name {host} leads, so jobs on other nodes "
+                    "cannot reach it. In a profile, set `host` to an address of this host that they can "
+                    "reach, or `interface` to their network.",
+                    RuntimeWarning,
+                    stacklevel=1,
+                )
             _write_key(folder, client.security)
             with _Jobs(profile, client, folder, supply).kept():
                 yield client
@@ -70,7 +68,7 @@ def in_queue(profile: Profile) -> Iterator[Client]:
 
 @contextlib.contextmanager
 def _run_folder(profile: Profile) -> Iterator[Path]:
-    """A private folder for the key and the logs. Only logs stay, and only after a failure."""
+    """A private folder for the key, the scripts and the logs. Only logs stay, and only after a failure."""
     parent = Path(profile.directory).expanduser()
     fix = "Set `directory` in a profile to a folder that the jobs share with this host."
     if not re.fullmatch(r"[\w./@+=,~-]+", str(parent)):
@@ -84,8 +82,8 @@ def _run_folder(profile: Profile) -> Iterator[Path]:
         yield folder
         shutil.rmtree(folder, ignore_errors=True)
     finally:
-        for name in (KEY, CERTIFICATE):
-            (folder / name).unlink(missing_ok=True)
+        for file in (folder / KEY, folder / CERTIFICATE, *folder.glob(batch.SCRIPTS)):
+            file.unlink(missing_ok=True)
         with contextlib.suppress(OSError):
             folder.rmdir()
 
@@ -98,7 +96,7 @@ def _write_key(folder: Path, security: Security) -> None:
 
 @dataclass
 class _Submitted:
-    job: Any
+    id: str
     last_seen: float | None = None  # when one of its workers was last connected
 
 
@@ -117,7 +115,7 @@ class _Jobs:
 
     @contextlib.contextmanager
     def kept(self) -> Iterator[None]:
-        thread = threading.Thread(target=lambda: asyncio.run(self._keep()), name="skysift-jobs")
+        thread = threading.Thread(target=self._keep, name="skysift-jobs")
         try:
             thread.start()
             self._begun.wait()
@@ -128,45 +126,42 @@ class _Jobs:
             self._ending.set()
             thread.join()
 
-    async def _keep(self) -> None:
+    def _keep(self) -> None:
         try:
             shield_children()
             while not self._supply.failure:
-                await self._submit_missing()
+                self._submit_missing()
                 if self._ending.wait(0.5) or not threading.main_thread().is_alive():
                     return
-                await self._drop_ended()
+                self._drop_ended()
             self._begun.set()
             self._ending.wait()  # the jobs that did start go on
         except Exception as error:
             self._supply.failure = f"The jobs of {self._profile.label} cannot be kept up: {error}"
         finally:
             self._begun.set()
-            await self._cancel(list(self._jobs))
+            self._cancel(list(self._jobs))
 
-    async def _submit_missing(self) -> None:
+    def _submit_missing(self) -> None:
         while len(self._jobs) < self._wanted and time.monotonic() >= self._next_try:
             if self._ending.is_set():
                 return
             name = next(self._names)
-            job = make_job(self._profile, self._scheduler.address, self._folder, name)
+            job = worker_job(self._profile, self._scheduler.address, self._folder, name)
+            advice = f"Check queue, account, memory, walltime and directives in {self._profile.label}."
             try:
-                await asyncio.wait_for(job.start(), _COMMAND_SECONDS)
-            except (RuntimeError, ValueError, OSError) as error:
-                reason = " ".join(str(error).rpartition("stderr:")[2].split()) or "no answer"
-                problem = (
-                    f"{job.submit_command} refused a job of {self._profile.label}: {reason.rstrip('.')}."
-                )
+                job_id = batch.submit(self._profile, job, self._folder, advice)
+            except SkysiftError as error:
                 if not self._begun.is_set():
-                    self._supply.failure = f"{problem} Check queue, account, memory, walltime and directives."
+                    self._supply.failure = str(error)
                     return
-                warnings.warn(f"{problem} Trying again later.", RuntimeWarning, stacklevel=1)
+                warnings.warn(f"{error} Trying again later.", RuntimeWarning, stacklevel=1)
                 self._next_try = time.monotonic() + _RETRY_SECONDS
             else:
-                self._jobs[name], self._changed = _Submitted(job), time.monotonic()
+                self._jobs[name], self._changed = _Submitted(job_id), time.monotonic()
                 self._begun.set()
 
-    async def _drop_ended(self) -> None:
+    def _drop_ended(self) -> None:
         now = time.monotonic()
         present = {str(worker.name).split("-")[0] for worker in list(self._scheduler.workers.values())}
         for name in present & set(self._jobs):
@@ -183,10 +178,10 @@ class _Jobs:
             name
             for name, entry in absent.items()
             if now - (entry.last_seen or now) > _RESTART_SECONDS
-            or (listed is not None and entry.job.job_id not in listed)
+            or (listed is not None and entry.id not in listed)
         ]
         self._false_starts += sum(absent[name].last_seen is None for name in ended)
-        await self._cancel(ended)
+        self._cancel(ended)
         if self._false_starts >= max(_FALSE_STARTS, self._wanted + 1):
             self._supply.failure = (
                 f"{self._false_starts} jobs in a row ended before their workers connected. "
@@ -205,26 +200,14 @@ class _Jobs:
             )
 
     def _listed(self, now: float) -> set[str] | None:
-        """Our jobs that Slurm still has, if it is time to ask. A long wait asks ever more rarely."""
+        """The jobs that Slurm still has, if it is time to ask. A long wait asks ever more rarely."""
         if self._profile.type != "slurm" or now < self._next_query:
             return None
         self._next_query = now + min(2 + (now - self._changed) / 10, 60)
-        line = ["squeue", "--noheader", "--all", "--format=%i", f"--name={self._folder.name}"]
-        # A user's own defaults for squeue could hide our jobs.
-        plain = {name: value for name, value in os.environ.items() if not name.startswith("SQUEUE_")}
-        try:
-            return set(subprocess.check_output(line, env=plain, text=True, timeout=_COMMAND_SECONDS).split())
-        except (OSError, subprocess.SubprocessError):
-            return None
+        return batch.slurm_jobs()
 
-    async def _cancel(self, names: list[str]) -> None:
-        for start in range(0, len(names), 16):
-            jobs = [self._jobs.pop(name).job for name in names[start : start + 16]]
-            closing = (asyncio.wait_for(job.close(), _COMMAND_SECONDS) for job in jobs)
-            for job, error in zip(jobs, await asyncio.gather(*closing, return_exceptions=True), strict=True):
-                if error is not None:
-                    text = f"Job {job.job_id} may be left. Run: {job.cancel_command} {job.job_id}"
-                    warnings.warn(text, RuntimeWarning, stacklevel=1)
+    def _cancel(self, names: list[str]) -> None:
+        batch.cancel(self._profile, [self._jobs.pop(name).id for name in names])
 
     def _last_words(self) -> str:
         for log in sorted(self._folder.glob("*.err"), reverse=True):

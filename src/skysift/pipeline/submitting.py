@@ -3,6 +3,7 @@
 import dataclasses
 import os
 import shutil
+import warnings
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -52,14 +53,8 @@ def submit_workflow(
         find_tiles(plan)
     workers = load_profile(plan.cluster or "laptop")
     queue = _queue(workers, batch)
-    computes = workers.type in ("laptop", "local")
-    threads = threads or ((workers.workers or 1) * (workers.threads or 1) if computes else 1)
-    own = dataclasses.replace(
-        queue,
-        threads=threads,
-        memory=memory or threads * (MEMORY_TO_COMPUTE if computes else MEMORY_TO_SCHEDULE),
-        walltime=walltime or queue.walltime,
-    )
+    threads, memory = _size(workers, threads, memory)
+    own = dataclasses.replace(queue, threads=threads, memory=memory, walltime=walltime or queue.walltime)
     words = ["run", plan.file] + ([f"--cluster={_absolute(os.fspath(cluster))}"] if cluster else [])
     job = imported("driver_job:DriverJob", queue.type)(own, words)
     products = plan.products()
@@ -67,9 +62,28 @@ def submit_workflow(
     return {
         "job_id": None if dry_run else job.submit(logs),
         "batch": queue.type,
-        "script": job.script(),
+        "script": job.script,
         "logs": str(logs),
     }
+
+
+def _size(workers: Profile, threads: int | None, memory: int | None) -> tuple[int, int]:
+    """The job's cores and bytes: those given, or else what the workflow's cluster uses in it."""
+    if workers.type not in ("laptop", "local"):
+        return threads or 1, memory or (threads or 1) * MEMORY_TO_SCHEDULE
+    each = workers.threads or 1
+    count = workers.workers or (max((threads or 1) // each, 1) if workers.type == "local" else 1)
+    threads = threads or count * each
+    held = count * (workers.memory or 0)
+    memory = memory or (held + MEMORY_TO_SCHEDULE if held else threads * MEMORY_TO_COMPUTE)
+    if count * each > threads or held > memory:
+        warnings.warn(
+            f"The job asks for less than {workers.label} uses in it. Raise --threads or --memory, or "
+            "lower workers, threads or memory in that profile.",
+            RuntimeWarning,
+            stacklevel=1,
+        )
+    return threads, memory
 
 
 def _queue(workers: Profile, batch: PathLike | None) -> Profile:
