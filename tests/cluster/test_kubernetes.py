@@ -8,6 +8,7 @@ import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+import kr8s
 import pytest
 from cluster.results import assert_same
 from cluster.services import HOST, accepts, free_port, until
@@ -66,6 +67,20 @@ def test_a_ready_pod_that_cannot_be_reached_is_explained(kubernetes, tmp_path, m
             pass
 
     assert not listed(kubernetes, "daskclusters,secrets", "far")
+
+
+def test_a_pod_and_a_cluster_that_vanish_are_explained(kubernetes, tmp_path, monkeypatch):
+    kubernetes.kubectl("create", "namespace", "gone")
+    (tmp_path / "k.yaml").write_text("type: kubernetes\nimage: skysift\nnamespace: gone\n")
+
+    def list_and_lose(api, *_, **__):
+        kubernetes.kubectl("delete", "daskclusters", "--all", "-n", "gone")
+        return [kr8s.objects.Pod({"metadata": {"name": "replaced", "namespace": "gone"}}, api=api)]
+
+    monkeypatch.setattr(kr8s.Api, "get", list_and_lose)
+    lost = pytest.raises(skysift.SkysiftError, match=r"did not take the cluster .*skysift-\w+ does not exist")
+    with lost, skysift.connect(tmp_path / "k.yaml"):
+        pass
 
 
 def test_a_refusal_and_a_missing_image_are_explained(kubernetes, cli, survey, tmp_path, monkeypatch):

@@ -53,7 +53,7 @@ def on_kubernetes(profile: Profile) -> Iterator[Client]:
             if "KUBERNETES_SERVICE_HOST" not in os.environ or profile.context:  # not in one of its pods
                 port = stack.enter_context(pod.portforward(manifests.PORT, "auto", address=LOOPBACK))
                 address = f"tls://{LOOPBACK}:{port}"
-        except (*_FAILURES, ValueError, KeyError) as error:
+        except (*_FAILURES, kr8s.NotFoundError, ValueError, KeyError) as error:
             raise SkysiftError(
                 f"Kubernetes did not take the cluster of {profile.label}: {str(error).rstrip('.')}. Check "
                 "that `kubectl get daskclusters` works here: it needs a kubeconfig and the Dask operator."
@@ -86,7 +86,7 @@ def _await_scheduler(api: Any, cluster: Any, wait: float) -> Any:
     labels = manifests.scheduler_labels(cluster.name)
     while True:
         pods = list(api.get("pods", namespace=cluster.namespace, label_selector=labels))
-        if ready := [pod for pod in pods if pod.ready()]:
+        if ready := [pod for pod in pods if _is_ready(pod)]:
             return ready[0]
         cluster.refresh()
         waited = time.monotonic() - start
@@ -104,6 +104,12 @@ def _await_scheduler(api: Any, cluster: Any, wait: float) -> Any:
             told = True
             warnings.warn(f"Waiting for the scheduler's pod ({_state(pods)}).", RuntimeWarning, stacklevel=1)
         time.sleep(1)
+
+
+def _is_ready(pod: Any) -> bool:
+    """As it was listed: `pod.ready()` asks again, and fails if the pod has been replaced since."""
+    conditions = pod.raw.get("status", {}).get("conditions", [])
+    return any((entry["type"], entry["status"]) == ("Ready", "True") for entry in conditions)
 
 
 def _state(pods: list[Any]) -> str:
