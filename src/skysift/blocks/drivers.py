@@ -3,7 +3,7 @@
 from collections import Counter
 from typing import Any
 
-from skysift.blocks import lazy, progress
+from skysift.blocks import lazy, masks, progress
 from skysift.blocks.arrays import DaskArray, MemoryArray
 from skysift.blocks.passes import Pass, Summary
 from skysift.blocks.scheduling import execute, run_length
@@ -32,9 +32,9 @@ class Driver:
     def stage(self, step: Pass) -> dict[str, Array]:
         """The maps of a pass, for later passes to read."""
         maps, _ = lazy.maps_of(step, self.title)
-        for variable in maps.values():
+        for name, variable in maps.items():
             if variable.chunks is not None and variable.dtype == bool:  # small, and costly to make again
-                variable.data = variable.data.persist()
+                maps[name] = masks.kept(variable, step.grid, self.title)
         return {name: MemoryArray(v) if v.chunks is None else DaskArray(v) for name, v in maps.items()}
 
 
