@@ -72,6 +72,18 @@ def test_dask_input_and_lazy_results_use_an_active_client(pair, survey, tmp_path
     np.testing.assert_array_equal(lazy, expected)
 
 
+def test_a_lazy_background_outlives_its_cluster(pair):
+    cube = skysift.simulate((2, 90, 180)).load()
+    cube["counts"][:, 40:42, 60:62] += 500
+    cube = cube.chunk(y=45, x=90)
+    with skysift.connect(pair.profile):
+        lazy = skysift.background(cube, radius="8px")
+        inside = lazy.model.values
+
+    np.testing.assert_array_equal(lazy.model, inside)
+    np.testing.assert_array_equal(skysift.background(cube, radius="8px").model, inside)
+
+
 def test_a_slow_task_holds_up_no_other_and_results_keep_their_order(pair, tmp_path):
     def action(number):
         (tmp_path / f"{number}").write_text(str(os.getpid()))
@@ -210,6 +222,20 @@ def test_unfit_workers_are_refused_before_any_block(dask_cluster, survey, tmp_pa
             assert not list(tmp_path.iterdir())
             worker.kill()
             until(lambda: not client.nthreads())
+
+
+def test_workers_that_stay_paused_end_the_run_and_its_blocks_are_kept(dask_cluster, survey, tmp_path):
+    def fill(dask_worker):
+        dask_worker.monitor.get_process_memory = lambda: int(0.9 * dask_worker.memory_manager.memory_limit)
+
+    dask_cluster.start_worker("--memory-limit=2GB")
+    paused = pytest.raises(skysift.SkysiftError, match="paused for 3 s, since its memory is nearly full")
+    with dask.config.set({"skysift.wait": "3s"}), skysift.connect(dask_cluster.profile) as client:
+        slow_down(client)
+        with paused, midway(lambda: client.run(fill)):
+            skysift.scan(survey.cube, output=tmp_path / "out.zarr")
+
+    assert records(tmp_path)
 
 
 def test_a_cluster_without_workers_says_so(dask_cluster, survey, tmp_path, monkeypatch):

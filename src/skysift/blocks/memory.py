@@ -6,6 +6,9 @@ from skysift.blocks.passes import Pass
 from skysift.errors import InputError
 
 _SURELY_FITS = 512 << 20
+_OWN = 250 * 10**6  # Python, its libraries and the compiled kernels
+# Above these shares of its limit, Dask starts no task on a worker, and ends the worker.
+_PAUSE, _END = 0.8, 0.95
 
 
 class TooLargeError(InputError):
@@ -29,14 +32,17 @@ def threads_that_fit(step: Pass, threads: int) -> int:
     from distributed.system import MEMORY_LIMIT  # which knows the limit of a job or a container
 
     refuse_unless_fits(step, MEMORY_LIMIT, 1, "this machine")
-    return min(threads, MEMORY_LIMIT // need)
+    return min(threads, int(_END * MEMORY_LIMIT - _OWN) // need)
 
 
 def refuse_unless_fits(step: Pass, limit: int, threads: int, who: str) -> None:
-    if (need := task_bytes(step)) * threads > limit:
+    need = task_bytes(step)
+    # A task may pass the pause, as long as the worker is back below it afterwards.
+    if limit < (least := max(_OWN / _PAUSE, (_OWN + need * threads) / _END)):
         each = f", for each of {threads} threads" if threads > 1 else ""
         raise TooLargeError(
             f"A block with its reach and its input chunks needs about {need / 1e6:,.0f} MB{each}, "
-            f"but {who} has {limit / 1e6:,.0f} MB. Use more memory or fewer threads a worker, "
+            f"but {who} has {limit / 1e6:,.0f} MB. With Python's own {_OWN / 1e6:.0f} MB and a margin, it "
+            f"needs at least {math.ceil(least / 1e6):,} MB. Use more memory or fewer threads a worker, "
             "store the cube in smaller chunks, or ask for a smaller reach."
         )

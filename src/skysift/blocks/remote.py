@@ -23,7 +23,7 @@ from dask.utils import parse_timedelta
 from distributed import Client, KilledWorker
 
 from skysift.blocks import worker
-from skysift.blocks.memory import refuse_unless_fits
+from skysift.blocks.memory import TooLargeError, refuse_unless_fits
 from skysift.blocks.passes import Pass
 from skysift.blocks.scheduling import Run, task_graph
 from skysift.blocks.tasks import Done, Sink
@@ -113,7 +113,7 @@ def _as_task(name: str, payload: Any) -> Callable[[Any, Run, Any], Task]:
 
 
 class _Watched:
-    """A client whose every wait notices that the workers or the scheduler are gone."""
+    """A client whose every wait notices that the workers are gone or paused, or the scheduler is gone."""
 
     def __init__(self, client: Any, supply: Supply) -> None:
         self._client, self._supply = client, supply
@@ -121,7 +121,7 @@ class _Watched:
         self._census: concurrent.Future[Any] | None = None
         self._asked, self._manned = -math.inf, time.monotonic()
         self._idle_notice = self._manned + _FIRST_NOTICE
-        self.threads = self._failures = 0
+        self.threads = self._workers = self._failures = 0  # only the threads of workers that take tasks
 
     def ask(self, method: Callable[..., Any], *args: Any, **options: Any) -> concurrent.Future[Any]:
         """Call a method of the client without waiting for it."""
@@ -153,10 +153,11 @@ class _Watched:
         while True:
             self._look()
             if done := concurrent.wait(answers, _POLL / 4, concurrent.FIRST_COMPLETED).done:
+                self._manned = time.monotonic()  # workers that pause on and off still get there
                 return done
             if self.threads and time.monotonic() > notice:
                 notice += _NOTICES
-                _tell(f"No task has finished lately. Are the workers of {self._address} busy or paused?")
+                _tell(f"No task has finished lately. Are the workers of {self._address} busy?")
 
     def halt(self, name: str, tasks: Iterable[Any]) -> None:
         """Withdraw the tasks, and wait for those that are running to leave off."""
@@ -188,7 +189,7 @@ class _Watched:
         now = time.monotonic()
         if self._census is not None and self._census.done():
             try:
-                self.threads, self._failures = sum(self._census.result().values()), 0
+                (self._workers, self.threads), self._failures = self._census.result(), 0
             except OSError:  # one broken connection is not a lost scheduler
                 if (failures := self._failures + 1) > 2:
                     raise self._lost() from None
@@ -196,9 +197,13 @@ class _Watched:
             self._census = None
             self._note_workers(now)
         if self._census is None and now - self._asked > (_POLL if self.threads else _POLL / 10):
-            self._census, self._asked = self.ask(self._client.nthreads), now
+            self._census, self._asked = self.ask(self._count), now
         if self._client.status != "running" or now - self._asked > SILENCE:
             raise self._lost()
+
+    async def _count(self, **_: Any) -> tuple[int, int]:
+        scheduler = self._client.scheduler
+        return len(await scheduler.ncores()), sum((await scheduler.ncores_running()).values())
 
     def _note_workers(self, now: float) -> None:
         supply = self._supply
@@ -206,6 +211,11 @@ class _Watched:
             self._manned, self._idle_notice = now, now + _FIRST_NOTICE
         elif supply.failure:
             raise SkysiftError(supply.failure)
+        elif now - self._manned > supply.wait and self._workers:
+            raise TooLargeError(
+                f"Every worker of {self._address} has been paused for {supply.wait:,.0f} s, since its memory "
+                f"is nearly full. Give the workers more `memory` or fewer `threads`. {_RESUME}"
+            )
         elif now - self._manned > supply.wait:
             raise SkysiftError(
                 f"The scheduler at {self._address} has had no worker for {supply.wait:,.0f} s. "
@@ -213,7 +223,8 @@ class _Watched:
             )
         elif now > self._idle_notice:
             self._idle_notice = now + _NOTICES
-            _tell(f"Waiting for a worker, for {supply.wait - (now - self._manned):,.0f} s more at most.")
+            who = "a worker that is not paused for lack of memory" if self._workers else "a worker"
+            _tell(f"Waiting for {who}, for {supply.wait - (now - self._manned):,.0f} s more at most.")
 
     def _lost(self) -> SkysiftError:
         return SkysiftError(
