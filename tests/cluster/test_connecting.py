@@ -36,6 +36,24 @@ def test_local_gives_the_result_of_threads_behind_tls_on_loopback(survey, tmp_pa
     assert_same(tmp_path / "out.zarr", survey.maps)
 
 
+def test_local_keeps_to_dask_num_workers():
+    with dask.config.set(num_workers=1), skysift.connect("local") as client:
+        assert list(client.nthreads().values()) == [1]
+
+
+def test_the_memory_of_python_itself_counts_and_a_little_more_is_enough(survey, tmp_path):
+    def scan(memory):
+        (tmp_path / "local.yaml").write_text(f"type: local\nworkers: 1\nmemory: {memory}\nwait: 30s\n")
+        with skysift.connect(tmp_path / "local.yaml"):
+            skysift.scan(survey.cube, output=tmp_path / "out.zarr")
+
+    with pytest.raises(skysift.InputError, match=r"has 280 MB. .* at least 313 MB"):
+        scan("280MB")
+    scan("500MB")
+
+    assert_same(tmp_path / "out.zarr", survey.maps)
+
+
 def test_laptop_takes_a_number_of_threads(tmp_path):
     (tmp_path / "laptop.yaml").write_text("type: laptop\nthreads: 3\n")
     with skysift.connect(tmp_path / "laptop.yaml") as client:
@@ -44,7 +62,13 @@ def test_laptop_takes_a_number_of_threads(tmp_path):
 
 @pytest.mark.parametrize(
     ("number", "early"),
-    [(signal.SIGINT, True), (signal.SIGINT, False), (signal.SIGTERM, False), (signal.SIGKILL, False)],
+    [
+        (signal.SIGINT, True),
+        (signal.SIGINT, False),
+        (signal.SIGTERM, False),
+        (signal.SIGUSR2, False),
+        (signal.SIGKILL, False),
+    ],
 )
 def test_a_signal_leaves_no_process_behind(endless_cube, tmp_path, number, early):
     line = [sys.executable, "-m", "skysift", "scan", endless_cube, "-o", "out.zarr", "--cluster", "local"]

@@ -13,7 +13,7 @@ from skysift.errors import OptionError, explained
 from skysift.pipeline.commands import COMMANDS
 from skysift.version import __version__
 
-_ENDINGS = [getattr(signal, name) for name in ("SIGTERM", "SIGHUP") if hasattr(signal, name)]
+_ENDINGS = [getattr(signal, name) for name in ("SIGTERM", "SIGHUP", "SIGUSR2") if hasattr(signal, name)]
 
 
 class _Commands(click.Group):

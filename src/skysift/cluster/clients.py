@@ -144,7 +144,7 @@ def own_scheduler(profile: Profile, supply: Supply, **options: Any) -> Iterator[
 @contextlib.contextmanager
 def local(profile: Profile) -> Iterator[Client]:
     threads = profile.threads or 1
-    workers = profile.workers or max(CPU_COUNT // threads, 1)
+    workers = profile.workers or max((dask.config.get("num_workers", None) or CPU_COUNT) // threads, 1)
     memory = profile.memory or MEMORY_LIMIT // workers
     advice = "SKYSIFT_DEBUG=1 shows why the worker processes end."
     supply = Supply(profile.wait or default_wait(), advice, memory, threads)
