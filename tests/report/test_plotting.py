@@ -231,3 +231,16 @@ def test_a_distribution_shows_curves_and_moment_maps():
 def test_bad_requests_are_explained(options, said):
     with pytest.raises(skysift.InputError, match=said):
         skysift.scan(make_cube()).skysift.plot(**options)
+
+
+def test_given_axes_may_be_ecliptic_but_must_be_on_the_sky(pyplot):
+    cube, pixel = with_source("all sky")
+    place = SOURCE.barycentricmeanecliptic
+    wcs = WCS(header((101, 101), 0.2, "TAN", (place.lon.deg, place.lat.deg), ("ELON", "ELAT")))
+    figure, ax = pyplot.subplots(subplot_kw={"projection": wcs})
+    skysift.scan(cube).skysift.plot(ax=ax)
+    assert_allclose(dark_red(figure, ax).mean(axis=0), 50, atol=pixel / 0.2)
+
+    _, ax = pyplot.subplots(subplot_kw={"projection": WCS(header((9, 9), axes=("TLON", "TLAT")))})
+    with pytest.raises(skysift.InputError, match="no known frame"):
+        skysift.scan(cube).skysift.plot(ax=ax)

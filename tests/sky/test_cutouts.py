@@ -51,3 +51,12 @@ def test_cutouts_off_the_map_or_without_a_unit_are_refused():
         cube.skysift.cutout(SkyCoord(50, 50, unit="deg", frame="galactic"), "1deg")
     with pytest.raises(skysift.OptionError, match="unit"):
         cube.skysift.cutout(SkyCoord(0, 0, unit="deg", frame="galactic"), 1)
+
+
+@pytest.mark.parametrize(
+    ("axes", "frame"), [(("ELON", "ELAT"), "barycentricmeanecliptic"), (("SLON", "SLAT"), "supergalactic")]
+)
+def test_a_cutout_is_placed_in_the_images_own_frame(axes, frame):
+    cube = on_image(make_cube((21, 31)), header((21, 31), 1, "TAN", (80, 5), axes))
+    part = cube.skysift.cutout(SkyCoord(80, 5, unit="deg", frame=frame).icrs, "3deg")
+    assert (part.x.values.tolist(), part.y.values.tolist()) == ([14, 15, 16], [9, 10, 11])

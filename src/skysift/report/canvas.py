@@ -8,8 +8,9 @@ from typing import Any
 import numpy as np
 from astropy.coordinates import SkyCoord
 from astropy.wcs import WCS
-from astropy.wcs.utils import proj_plane_pixel_area, wcs_to_celestial_frame
+from astropy.wcs.utils import proj_plane_pixel_area
 
+from skysift.errors import InputError
 from skysift.kernels.types import Floats, Indices
 from skysift.report.reducing import Values, farther
 from skysift.report.tiles import CellTiles, Tiles, cap_around, flat_places
@@ -124,7 +125,9 @@ def canvas_on(tiles: Tiles, wcs: WCS, side: int) -> tuple[Canvas, int]:
     shape = wcs.array_shape or [max(round(2 * centre - 1), 1) for centre in wcs.wcs.crpix[::-1]]
     factor = -(-max(shape) // side)
     binned = tuple(-(-size // factor) for size in shape)
-    frame = wcs_to_celestial_frame(wcs) if tiles.geometry and tiles.geometry.on_sky else None
+    frame = None
+    if tiles.geometry and tiles.geometry.on_sky and (frame := ImageGeometry.of(wcs, binned).frame()) is None:
+        raise InputError("The axes' WCS is in no known frame of the sky. Draw on other axes, or on none.")
     return Canvas(tiles, binned, _binned(wcs, factor), True, frame=frame), factor
 
 

@@ -14,6 +14,7 @@ from skysift.sky.geometry import sky_of
 from skysift.sky.healpix import HealpixGeometry, disc
 from skysift.sky.image import ImageGeometry, move_reference
 from skysift.sky.marker import SKY
+from skysift.sky.sphere import to_pixel
 
 
 def cutout(cube: xr.Dataset, position: SkyCoord, size: Any) -> xr.Dataset:
@@ -31,7 +32,7 @@ def cutout(cube: xr.Dataset, position: SkyCoord, size: Any) -> xr.Dataset:
         )
         part = cube.isel(cell=inside[inside >= 0])
     else:
-        part = _box(cube, geometry, position, height, width)
+        part = _box(cube, geometry, place, height, width)
     if not all(part.sizes[dim] for dim in geometry.sizes):
         raise InputError(
             f"The cube has no pixel near ({place.lon.deg:.4f}°, {place.lat.deg:.4f}°) in its own frame."
@@ -39,11 +40,10 @@ def cutout(cube: xr.Dataset, position: SkyCoord, size: Any) -> xr.Dataset:
     return part
 
 
-def _box(
-    cube: xr.Dataset, geometry: ImageGeometry, position: SkyCoord, height: float, width: float
-) -> xr.Dataset:
+def _box(cube: xr.Dataset, geometry: ImageGeometry, place: Any, height: float, width: float) -> xr.Dataset:
+    """`place` is in the image's own frame."""
     wcs = geometry.wcs()
-    centre = np.array(wcs.world_to_pixel(position), float)
+    centre = np.array(to_pixel(wcs, place.lon.deg, place.lat.deg), float)
     if not np.isfinite(centre).all():
         return cube.isel(x=slice(0))
     sides = [
