@@ -11,7 +11,6 @@ from astropy.coordinates import BarycentricMeanEcliptic, SkyCoord, Supergalactic
 from astropy.io import fits
 from astropy.wcs import WCS, WCSHDO_P17, Sip, WCSHDO_safe
 from astropy.wcs.utils import proj_plane_pixel_scales, wcs_to_celestial_frame
-from astropy.wcs.wcs import WCSHDO_SIP
 from numpy.typing import ArrayLike, NDArray
 
 from skysift.kernels.types import Floats
@@ -158,7 +157,12 @@ class ImageGeometry:
 def wcs_header(wcs: WCS) -> fits.Header:
     """A WCS as FITS cards, with every digit."""
     with warnings.catch_warnings(action="ignore"):
-        return wcs.to_header(relax=WCSHDO_safe | WCSHDO_P17 | WCSHDO_SIP)
+        header = wcs.to_header(relax=WCSHDO_safe | WCSHDO_P17)
+        if wcs.sip is not None:  # only relax=True writes the polynomials, and it rounds the other cards
+            relaxed = wcs.to_header(relax=True)
+            for keys in ("CTYPE?", "A_*", "B_*", "AP_*", "BP_*"):
+                header.update(relaxed[keys])
+    return header
 
 
 def move_reference(wcs: WCS, column: float) -> bool:

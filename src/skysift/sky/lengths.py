@@ -5,12 +5,13 @@ import re
 from dataclasses import dataclass
 from typing import Any
 
-_DEGREES = {"deg": 1.0, "arcmin": 1 / 60, "arcsec": 1 / 3600, "rad": 180 / math.pi}
+_DEGREES = {"deg": 1.0, "arcmin": 1 / 60, "arcsec": 1 / 3600, "mas": 1 / 3.6e6, "rad": 180 / math.pi}
 _SPELLINGS = {
     "px": r"px|pix(el)?s?",
     "deg": r"°|d|deg(ree)?s?",
     "arcmin": r"['′’]|amin|arc[ -]?min(ute)?s?",
     "arcsec": r"[\"″”]|''|asec|arc[ -]?sec(ond)?s?",
+    "mas": r"mas",
     "rad": r"rad(ian)?s?",
 }
 MOST_PIXELS = 100_000
@@ -32,7 +33,9 @@ def length(value: Any) -> Length:
     """From text or an astropy Quantity. A bare number could be degrees or pixels, and is refused."""
     if isinstance(value, Length):
         return value
-    text = f"{value.value} {value.unit}" if hasattr(value, "unit") else str(value)
+    text = str(value)
+    if (own := getattr(value, "unit", None)) is not None:
+        text = f"{own.to('deg', value.value)} deg" if own.is_equivalent("deg") else f"{value.value} {own}"
     if match := re.fullmatch(
         r"\s*\+?((?:\d+\.?\d*|\.\d+)(?:e[-+]?\d+)?)\s*\*?\s*(.+?)\s*", text[:100].lower()
     ):
