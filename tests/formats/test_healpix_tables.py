@@ -121,3 +121,16 @@ def test_a_sparse_map_fills_its_parent_pixel(tmp_path, region):
     columns = {"PIX": [21 * 64 + 3], "CHANNEL": [0], "VALUE": [5]}
     path = table(tmp_path / "a.fits", columns, ORDERING="NESTED", INDXSCHM="SPARSE", HPX_REG=region)
     assert_array_equal(skysift.read_fits(path).cell, 21 * 64 + np.arange(64))
+
+
+@pytest.mark.parametrize(
+    ("nside", "region", "cells"),
+    [
+        (16, "DISK_INC(110.,75.,10.,4)", np.r_[213, 215, 220:224, 244:248, 253, 483:501, 502:512]),
+        (2, "DISK_INC(200.9,-88.5,0.14,4)", [36, 40]),
+    ],
+)
+def test_an_inclusive_disc_has_the_pixels_of_healpy(tmp_path, nside, region, cells):
+    cards = {"NSIDE": nside, "ORDERING": "NESTED", "INDXSCHM": "SPARSE", "HPX_REG": region}
+    cube = skysift.read_fits(table(tmp_path / "a.fits", {"PIX": cells[:1], "VALUE": [1]}, **cards))
+    assert_array_equal(cube.cell, cells)

@@ -10,6 +10,7 @@ from typing import Any
 
 import astropy.units as u
 import numpy as np
+from astropy.coordinates import angular_separation
 from astropy_healpix import HEALPix
 from numpy.typing import NDArray
 
@@ -179,7 +180,7 @@ def from_table(hdu: Hdu, columns: list[int], nside: int | None, ring: bool) -> D
     if not count or any(plane.shape != planes[0].shape for plane in planes):
         raise InputError(f"{hdu} has no pixels, or columns of unlike lengths. Mend the table.")
     if scheme == "LOCAL":
-        region = _region(hdu, nside)
+        region = _region(hdu, nside, ring)
         if region is None or len(region) != count:
             raise InputError(
                 f"{hdu}: its {count:,} LOCAL pixels do not fill its HPX_REG. Write it with EXPLICIT pixels."
@@ -215,7 +216,7 @@ def from_sparse_table(hdu: Hdu, nside: int, ring: bool, planes: int | None) -> S
     if pixel is None:
         raise InputError(f"{hdu} is SPARSE but has no PIX column. Mend the table.")
     pixel = to_nested(_checked(hdu, pixel, sky), nside, ring)
-    region = _region(hdu, nside, pixel)
+    region = _region(hdu, nside, ring, pixel)
     if region is None and nside > LARGEST_SPARSE_SKY:
         raise InputError(
             f"{hdu} is SPARSE over the whole sky at NSIDE {nside}, above {LARGEST_SPARSE_SKY}. Add HPX_REG."
@@ -247,18 +248,38 @@ def _checked(hdu: Hdu, index: NDArray[Any], limit: int) -> Indices:
     return index.astype(np.int64)
 
 
-def _region(hdu: Hdu, nside: int, listed: Any = ()) -> Indices | None:
+def _inclusive_disc(nside: int, lon: float, lat: float, radius: float, factor: int, ring: bool) -> Indices:
+    """As HEALPix's own query_disc: pixels of which a part, `factor` times finer, may reach the disc."""
+
+    def reach(level: int, cells: Indices, parts: int = 1) -> Any:
+        dx, dy = (np.indices((parts, parts)).reshape(2, -1, 1) + 0.5) / parts
+        centres = HEALPix(level, "nested").healpix_to_lonlat(cells, dx, dy)
+        distance = angular_separation(*centres, lon * u.deg, lat * u.deg).to_value(u.deg)
+        return (distance <= radius + _pixel_radius(level * parts)).any(axis=0)
+
+    inside = disc(nside, lon, lat, radius)
+    rim = np.setdiff1d(disc(nside, lon, lat, radius + _pixel_radius(nside)), inside, assume_unique=True)
+    for order in range(1, 0 if ring else nside.bit_length()):  # in NESTED, each parent must reach it too
+        rim = rim[reach(nside >> order, rim >> 2 * order)]
+    return np.union1d(inside, rim[reach(nside, rim, factor)])
+
+
+def _pixel_radius(nside: int) -> float:
+    """The most degrees from a pixel's centre to its corner, which is at the edge of a polar cap."""
+    corner = math.asin(1 - (1 - 1 / nside) ** 2 / 3)
+    return math.degrees(angular_separation(math.pi / (4 * nside), math.asin(2 / 3), 0, corner))
+
+
+def _region(hdu: Hdu, nside: int, ring: bool, listed: Any = ()) -> Indices | None:
     """The NESTED pixels of the header's region, which should hold those `listed`."""
     text = str(hdu.get("HPX_REG", "HPXREGION", default="")).upper().replace(" ", "")
     if text in ("", "NONE"):
         return None
-    if match := re.fullmatch(r"DISK(_INC)?\(([-+.\dE]+),([-+.\dE]+),([+.\dE]+)(,\d+)?\)", text):
+    if match := re.fullmatch(r"DISK(_INC)?\(([-+.\dE]+),([-+.\dE]+),([+.\dE]+)(?:,([1-9]\d?))?\)", text):
         try:
             lon, lat, radius = map(float, match.groups()[1:4])
             if match[1]:
-                return np.sort(
-                    HEALPix(nside, "nested").cone_search_lonlat(lon * u.deg, lat * u.deg, radius * u.deg)
-                )
+                return _inclusive_disc(nside, lon, lat, radius, int(match[5] or 4), ring)
             return disc(nside, lon, lat, radius)
         except ValueError:
             pass
