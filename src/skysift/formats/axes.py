@@ -1,6 +1,7 @@
 """An axis that is not on the sky, such as energy or time, with its bins and its unit."""
 
 import dataclasses
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,7 +10,6 @@ import numpy as np
 import xarray as xr
 from numpy.typing import NDArray
 
-from skysift.formats.hdus import Hdu
 from skysift.kernels.types import Floats
 from skysift.schema import band_coords
 
@@ -71,18 +71,11 @@ class Axis:
         ends = np.min(np.asarray(self.low), keepdims=True), np.max(np.asarray(self.high), keepdims=True)
         return Axis(self.name, 1, *ends, None, self.units)
 
-    def dated(self, hdu: Hdu) -> "Axis":
-        """Times as MJD, if the header says from when they count."""
-        whole, part = hdu.get("MJDREFI", "MJDREF"), hdu.get("MJDREFF", default=0) if hdu.get("MJDREFI") else 0
-        per_day = {"s": 86400, "d": 1}.get(self.units or str(hdu.get("TIMEUNIT", default="s")))
-        if self.name != "time" or not (
-            whole and per_day and all(isinstance(v, int | float) for v in (whole, part))
-        ):
-            return self
-        times = (
-            None if v is None else whole + part + v / per_day for v in (self.low, self.high, self.points)
-        )
-        return Axis("time", self.size, next(times), next(times), next(times), "MJD")
+    def converted(self, function: Callable[[Floats], Floats], units: str | None) -> "Axis":
+        """With a function applied to its edges or points."""
+        values = {key: getattr(self, key) for key in ("low", "high", "points")}
+        changed: dict[str, Any] = {key: function(v) for key, v in values.items() if v is not None}
+        return dataclasses.replace(self, units=units, **changed)
 
     def in_units(self, units: str | None) -> "Axis":
         """Unchanged where either unit is unknown, or they do not convert."""
@@ -90,14 +83,7 @@ class Axis:
             factor = u.Unit(self.units).to(units) if self.units and units and self.units != units else None
         except (ValueError, TypeError):
             factor = None
-        if factor is None:
-            return self
-        scaled = {
-            key: getattr(self, key) * factor
-            for key in ("low", "high", "points")
-            if getattr(self, key) is not None
-        }
-        return dataclasses.replace(self, units=units, **scaled)
+        return self if factor is None else self.converted(lambda values: values * factor, units)
 
     def __str__(self) -> str:
         values = self.points if self.low is None or self.high is None else np.append(self.low, self.high[-1])

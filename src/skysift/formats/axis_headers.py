@@ -10,6 +10,7 @@ import numpy as np
 
 from skysift.errors import InputError
 from skysift.formats.axes import ENERGY_UNITS, Axis, energy_unit
+from skysift.formats.events.clocks import dated
 from skysift.formats.hdus import Hdu, find_hdu
 from skysift.schema import SPATIAL
 from skysift.version import CREATOR
@@ -125,7 +126,7 @@ def _from_table(table: Hdu, columns: dict[str, tuple[Any, str | None]]) -> list[
             raise InputError(
                 f"{table}: {names[0]} and {names[1]} are not the rising edges of bands. Mend the table."
             )
-        axes.append((Axis(name, size, low, high, None, units[0]) if len(ends) == 2 else ends[0]).dated(table))
+        axes.append(dated(Axis(name, size, low, high, None, units[0]) if len(ends) == 2 else ends[0], table))
     return _distinct(axes)
 
 
@@ -142,7 +143,7 @@ def _from_header(hdu: Hdu, number: int, size: int) -> Axis:
     values = start * np.exp(offsets / start) if ctype.endswith("-LOG") and start else start + offsets
     if name != "energy":
         axis = Axis(name, size, points=values[1::2], units=units and str(units))
-        return axis if ctype.upper() == "MJD" else axis.dated(hdu)
+        return axis if ctype.upper() == "MJD" else dated(axis, hdu)
     low, high = np.sort([values[:-1:2], values[2::2]], axis=0)
     return (
         Axis(name, size, low, high, None, energy_unit(units) or "J") if low.min() >= 0 else Axis(name, size)

@@ -12,6 +12,7 @@ from skysift.errors import InputError, OptionError
 from skysift.formats import healpix_tables as tables
 from skysift.formats.axes import Axis
 from skysift.formats.axis_headers import bands_table, read_axes, table_columns
+from skysift.formats.events.clocks import dated
 from skysift.formats.files import InputFile, Scratch
 from skysift.formats.hdus import Hdu, find_hdu, listing, read_hdus
 from skysift.formats.naming import Src
@@ -54,7 +55,12 @@ class MapGrid:
 class SkyMap(MapGrid):
     array: Array
     units: str | None = None
-    period: Axis | None = None  # when it was observed
+    headers: tuple[Hdu, list[Hdu]] | None = None  # its own, and all of its file
+
+    @property
+    def period(self) -> Axis | None:
+        """When it was observed. Read on demand, so that an odd clock stops no map whose times go unused."""
+        return self.headers and _period(*self.headers)
 
 
 @dataclass
@@ -197,7 +203,7 @@ class MapReader:
             band,
             array=array,
             units=hdu.get("BUNIT"),
-            period=_period(hdu, hdus),
+            headers=(hdu, hdus),
         )
 
     def _table(self, hdu: Hdu, hdus: list[Hdu], column: str | None, role: str) -> SkyMap:
@@ -227,7 +233,7 @@ class MapReader:
         )
         geometry = self._healpix(str(hdu), hdu, nside, values.cells)
         return SkyMap(
-            str(hdu), geometry, tuple(axes[::-1]), band, array=array, units=units, period=_period(hdu, hdus)
+            str(hdu), geometry, tuple(axes[::-1]), band, array=array, units=units, headers=(hdu, hdus)
         )
 
 
@@ -292,5 +298,5 @@ def _period(hdu: Hdu, hdus: list[Hdu]) -> Axis | None:
         ends = [part.get("TSTART"), part.get("TSTOP")]
         if all(isinstance(value, int | float) for value in ends) and ends[1] > ends[0]:
             low, high = np.array(ends, np.float64)[:, None]
-            return Axis("time", 1, low, high, None, str(part.get("TIMEUNIT", default="s"))).dated(part)
+            return dated(Axis("time", 1, low, high, None, str(part.get("TIMEUNIT", default="s"))), part)
     return None

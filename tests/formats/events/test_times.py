@@ -1,9 +1,12 @@
+from datetime import datetime
+
 import numpy as np
 import pytest
 from astropy.io import fits
 from astropy.time import Time
 
-from skysift import InputError, OptionError
+from skysift import InputError, OptionError, read_fits
+from skysift.formats.events.clocks import time_edges
 
 CLOCKS = [
     {"MJDREF": 55000.0, "TIMESYS": "TT"},
@@ -32,6 +35,44 @@ def test_files_on_different_clocks_share_epochs(edges, write, spot):
 def test_dates_are_utc(write, spot):
     events = write(CLOCKS[0], TIME=on_clock(CLOCKS[0], [-0.01, 0.01, 0.02]))
     assert spot(events, time_edges=f"2012-01-01,{NOON.utc.isot},2013-01-01") == [1, 2]
+
+
+@pytest.mark.parametrize(
+    "edges",
+    [
+        "2008-08-04 12:00:00,2008-08-05 12:00:00",
+        "2008-08-04 12:00 2008-08-05 12:00",
+        ["2008-08-04 12:00", "2008-08-05 12:00"],
+        [datetime(2008, 8, 4, 12), datetime(2008, 8, 5, 12)],
+        [Time("2008-08-04 12:01:05.184", scale="tt"), Time("2008-08-05 12:00:33", scale="tai")],
+    ],
+)
+def test_dates_in_other_spellings(edges):
+    epochs = time_edges(edges)
+    assert [*epochs.low, *epochs.high] == pytest.approx(np.add([54682.5, 54683.5], 65.184 / 86400), abs=1e-9)
+
+
+@pytest.mark.parametrize("clock", CLOCKS)
+def test_maps_are_dated_as_events_are(clock, tmp_path):
+    for day in (0, 1):
+        start, stop = on_clock(clock, [86400 * day, 86400 * (day + 1)])
+        cards = fits.Header(clock | {"TSTART": start, "TSTOP": stop})
+        fits.writeto(tmp_path / f"day{day}.fits", np.ones((2, 2), "i2"), cards)
+    cube = read_fits(counts=tmp_path / "day*.fits", stack="time")
+    assert cube.time_min.values == pytest.approx([NOON.mjd, NOON.mjd + 1], abs=1e-9)
+
+
+def test_a_scales_realisation_is_ignored_and_an_unknown_scale_refused(write, spot, tmp_path):
+    def counts(scale):
+        events = write({"MJDREF": 58000.0, "TIMESYS": scale}, TIME=[10.0])
+        return spot(events, time_edges="2017-09-04T00:00:00,2017-09-04T00:00:20")
+
+    assert (counts("UTC(NIST)"), counts("TT(TAI)")) == ([1], [0])
+    with pytest.raises(InputError, match="TIMESYS is 'TCB'"):
+        counts("TCB")
+    cards = fits.Header({"MJDREF": 58000.0, "TIMESYS": "LOCAL", "TSTART": 0, "TSTOP": 1})
+    fits.writeto(tmp_path / "map.fits", np.ones((2, 2), "i2"), cards)
+    assert read_fits(tmp_path / "map.fits").counts.sum() == 4  # whose times go unused
 
 
 def test_seconds_need_one_clock_and_dates_need_a_reference(write, spot):

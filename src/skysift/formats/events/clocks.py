@@ -1,4 +1,4 @@
-"""What the numbers in a time column mean, by the OGIP and FITS keywords, and `--time-edges`."""
+"""What the times of a list or a map mean, by the OGIP and FITS keywords, and `--time-edges`."""
 
 import re
 from dataclasses import dataclass
@@ -20,6 +20,7 @@ DAY = 86400.0
 _JD_OF_MJD_0 = 2400000.5
 # Seconds by which each scale is behind TT. TDB keeps within 2 ms of it.
 _BEHIND_TT = {"TT": 0.0, "TDT": 0.0, "ET": 0.0, "TDB": 0.0, "TAI": 32.184, "IAT": 32.184, "GPS": 51.184}
+_NO_SCALE = ("", "MJD", "JD")  # OGIP lets TIMESYS name a way to count days
 _EDGES = (
     "rising edges in MJD or in seconds on the mission's clock, as in 54682,54689,54696MJD, "
     f"START:STOP:STEP with MJD or s, or dates such as 2008-08-04,2008-09-01; at most {MOST_EPOCHS:,} epochs"
@@ -37,15 +38,7 @@ class Clock:
     @staticmethod
     def of(table: Table, column: Column, default: "Clock | None" = None) -> "Clock":
         """`default` supplies what neither the table's header nor the primary one states."""
-        stated_unit = table.stating("TIMEUNIT").get("TIMEUNIT")
-        keyword_unit = _seconds(table, stated_unit) if stated_unit else default.unit if default else 1.0
-        hdu = table.hdu if default else table.stating("TIMEZERO", "TIMEZERI", "TIMEOFFS")
-        zero = _split(hdu, "TIMEZERI", "TIMEZERF", "TIMEZERO") or _split(hdu, "", "", "TIMEOFFS")
-        return Clock(
-            _reference(table, default.reference if default else None),
-            sum(zero) * keyword_unit if zero else default.zero if default else 0.0,
-            _seconds(table, column.unit) if column.unit else keyword_unit,
-        )
+        return _clock(table, column.unit, default)
 
     def origin(self) -> str:
         """The reference in words, to about 0.1 s, since headers round it."""
@@ -62,6 +55,15 @@ class Clock:
         return times * (clock.unit / self.unit) + shift / self.unit
 
 
+def dated(axis: Axis, hdu: Hdu) -> Axis:
+    """A map's times as MJD in TT, if the header says from when they count."""
+    table = Table(hdu, [hdu])
+    if axis.name != "time" or str(axis.units).upper() == "MJD" or not (start := _reference(table, None)):
+        return axis
+    clock, days = _clock(table, axis.units, None), _days_since(start[0])
+    return axis.converted(lambda times: start[0] + days.values(times, clock), "MJD")
+
+
 def epoch_edges(table: Table, column: Column, epochs: Axis) -> tuple[Floats, Floats]:
     """The epochs' edges as values of a time column."""
     clock, edges = Clock.of(table, column), np.array([epochs.low, epochs.high])
@@ -73,12 +75,12 @@ def epoch_edges(table: Table, column: Column, epochs: Axis) -> tuple[Floats, Flo
             "clock, as in 0:5000:500s."
         )
     else:
-        low, high = clock.values(edges - clock.reference[0], Clock((clock.reference[0], 0.0), unit=DAY))
+        low, high = clock.values(edges - clock.reference[0], _days_since(clock.reference[0]))
     return low, high
 
 
 def time_edges(value: Any) -> Axis:
-    """From text, a Quantity of seconds, an astropy Time, or NumPy dates."""
+    """From text, a Quantity of seconds, astropy Times, or dates."""
     try:
         edges, units = _edges(value)
     except (ValueError, TypeError, ZeroDivisionError):
@@ -95,7 +97,10 @@ def _edges(value: Any) -> tuple[Floats, str]:
         return value.to_value(u.s).astype(np.float64), "s"
     if isinstance(value, Time):
         return np.asarray(value.tt.mjd), "MJD"
-    text = ",".join(map(str, items(value)))
+    if isinstance(value, list | tuple) and all(isinstance(edge, Time) for edge in value):
+        return _edges(Time(value))
+    text = value if isinstance(value, str) else ",".join(map(str, items(value)))
+    text = ",".join(items(re.sub(r"(?<=-\d\d)\s+(?=\d\d:)", "T", text)))  # else a space parts two edges
     if not (units := {unit.lower() for unit in re.findall("(?i)mjd|s", text)}):
         if not re.match(r"\d{4}-\d\d", text):
             raise ValueError
@@ -111,6 +116,22 @@ def _edges(value: Any) -> tuple[Floats, str]:
     return np.array(parts, np.float64), "s" if unit == "s" else "MJD"
 
 
+def _days_since(mjd: float) -> Clock:
+    return Clock((mjd, 0.0), unit=DAY)
+
+
+def _clock(table: Table, unit: str | None, default: Clock | None) -> Clock:
+    stated_unit = table.stating("TIMEUNIT").get("TIMEUNIT")
+    keyword_unit = _seconds(table, stated_unit) if stated_unit else default.unit if default else 1.0
+    hdu = table.hdu if default else table.stating("TIMEZERO", "TIMEZERI", "TIMEOFFS")
+    zero = _split(hdu, "TIMEZERI", "TIMEZERF", "TIMEZERO") or _split(hdu, "", "", "TIMEOFFS")
+    return Clock(
+        _reference(table, default.reference if default else None),
+        sum(zero) * keyword_unit if zero else default.zero if default else 0.0,
+        _seconds(table, unit) if unit else keyword_unit,
+    )
+
+
 def _reference(table: Table, default: tuple[float, float] | None) -> tuple[float, float] | None:
     hdu = table.stating("MJDREFI", "MJDREF", "JDREFI", "JDREF")
     if mjd := _split(hdu, "MJDREFI", "MJDREFF", "MJDREF"):
@@ -121,9 +142,21 @@ def _reference(table: Table, default: tuple[float, float] | None) -> tuple[float
         return default
     if not whole + part:  # as some writers fill in an unknown reference
         return default
-    day, scale = float(np.floor(whole)), str(table.stating("TIMESYS").get("TIMESYS", default="TT")).upper()
-    behind = float(_utc_behind_tt(whole + part)) if scale == "UTC" else _BEHIND_TT.get(scale, 0.0)
-    return day, (whole - day + part) * DAY + behind
+    day = float(np.floor(whole))
+    return day, (whole - day + part) * DAY + _behind_tt(table.stating("TIMESYS"), whole + part)
+
+
+def _behind_tt(hdu: Hdu, mjd: float) -> float:
+    stated = str(hdu.get("TIMESYS", default=""))
+    scale = stated.partition("(")[0].strip().upper()  # without its realisation, as in UTC(NIST)
+    if scale in ("UTC", "GMT"):
+        return float(_utc_behind_tt(mjd))
+    if scale not in (*_BEHIND_TT, *_NO_SCALE):
+        raise InputError(
+            f"{hdu}: TIMESYS is '{stated}', which skysift cannot relate to TT. Convert the times to TT, TDB, "
+            "TAI, GPS or UTC, or mend the header."
+        )
+    return _BEHIND_TT.get(scale, 0.0)
 
 
 def _split(hdu: Hdu, whole: str, fraction: str, both: str) -> tuple[float, float] | None:
