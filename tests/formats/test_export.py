@@ -127,3 +127,22 @@ def test_a_cube_scans_the_same_after_the_round_trip(tmp_path, models):
 
     assert_allclose(skysift.scan(back).signed_logp, skysift.scan(cube).signed_logp, rtol=1e-6)
     assert (float(back.energy_max), back.energy_max.units) == (2, "keV")
+
+
+def test_epochs_are_days_since_a_reference_and_come_back(tmp_path):
+    edges = np.array([54682.123456789, 54689.5, 54700.1])
+    cube = on_image(make_cube((2, 1, 4, 5)).squeeze("energy"), header((4, 5))).assign_coords(
+        time_min=("time", edges[:-1], {"units": "MJD"}), time_max=("time", edges[1:], {"units": "MJD"})
+    )
+    cube.skysift.to_fits(tmp_path / "all.fits")
+    for epoch in (0, 1):
+        cube.isel(time=epoch).skysift.to_fits(tmp_path / f"epoch{epoch}.fits")
+
+    times, cards = fits.getdata(tmp_path / "all.fits", "BANDS", header=True)
+    assert (times.columns["TIME_MIN"].unit, cards["TIMEUNIT"], cards["TIMESYS"]) == ("d", "d", "TT")
+    assert cards["MJDREFI"]
+    assert_array_equal(cards["MJDREFI"] + cards["MJDREFF"] + times["TIME_MIN"], edges[:-1])
+    whole = skysift.read_fits(tmp_path / "all.fits")
+    for back in (whole, skysift.read_fits(counts=tmp_path / "epoch*.fits", stack="time")):
+        assert_array_equal([back.time_min, back.time_max], [edges[:-1], edges[1:]])
+        assert back.time_min.units == "MJD"

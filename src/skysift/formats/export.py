@@ -28,6 +28,7 @@ from skysift.version import CREATOR, __version__
 from skysift.wording import in_ascii
 
 _BLOCK = 2880
+_MJDREF = 51544  # any day serves but 0, which stands for an unknown reference
 
 
 def _fits_path(value: Any) -> str:
@@ -91,6 +92,7 @@ def to_fits(
                     header.remove("WCSAXES", ignore_missing=True)
                 if units := source.units(name):
                     header["BUNIT"] = in_ascii(units)
+                _state_period(header, source.coords)
                 _link_bands(header, {d: n for d, n in sizes.items() if d not in sky}, source.coords, tables)
                 _append(file, header if file.tell() else _stamped(header, source), step)
         for table in tables.values():
@@ -138,8 +140,11 @@ def _link_bands(
         index = np.unravel_index(
             np.arange(math.prod(a.size for a in axes)), [a.size for a in axes], order="F"
         )
-        columns, cards = [fits.Column("CHANNEL", "K", array=np.arange(len(index[0])))], {"CREATOR": CREATOR}
+        columns = [fits.Column("CHANNEL", "K", array=np.arange(len(index[0])))]
+        cards: dict[str, Any] = {"CREATOR": CREATOR}
         for number, (axis, rows) in enumerate(zip(axes, index, strict=True), 1):
+            axis, clock = _on_clock(axis)
+            cards |= clock
             stem = in_ascii(axis.name).upper().replace(",", "_")
             named = {
                 stem if axis.points is not None else f"{stem}_INDEX": np.arange(axis.size)
@@ -160,6 +165,24 @@ def _link_bands(
     header["BANDSHDU"] = table.name
     if sizes:
         header.update(table.header["AXCOLS*"])
+
+
+def _on_clock(axis: Axis) -> tuple[Axis, dict[str, Any]]:
+    """MJD is no FITS unit, so dates become days since a reference, with the cards that state it."""
+    if (axis.name, axis.units) != ("time", "MJD"):
+        return axis, {}
+    cards = {"MJDREFI": _MJDREF, "MJDREFF": 0.0, "TIMESYS": "TT", "TIMEUNIT": "d"}
+    return axis.converted(lambda mjd: mjd - _MJDREF, "d"), cards
+
+
+def _state_period(header: fits.Header, coords: xr.Dataset) -> None:
+    """The start and end of a single epoch, which has no axis."""
+    if "time_min" not in coords or coords["time_min"].dims:
+        return
+    epoch, clock = _on_clock(Axis.from_coords(coords, "time", 1))
+    if epoch.units and epoch.low is not None and epoch.high is not None and epoch.low < epoch.high:
+        header.remove("MJDREF", ignore_missing=True)  # the WCS's, which is 0
+        header.update(clock, TSTART=epoch.low[0], TSTOP=epoch.high[0], TIMEUNIT=in_ascii(epoch.units))
 
 
 def _stamped(header: fits.Header, source: Source) -> fits.Header:
