@@ -25,6 +25,7 @@ FORMATS = {
     **dict.fromkeys((".fits", ".fit", ".fts", ".fits.gz", ".fit.gz"), "fits"),
     **dict.fromkeys((".vot", ".votable", ".xml"), "votable"),
 }
+UNREADABLE = (ValueError, OSError, LookupError, TypeError, AttributeError)  # astropy's, for a garbled table
 
 
 def table_path(value: Any) -> str:
@@ -95,6 +96,11 @@ def _regions(table: Table, size: Length, geometry: Geometry) -> str:
     )
 
 
+def parse_table(data: bytes, form: str | None) -> Table:
+    is_text = str(form).startswith("ascii")
+    return Table.read(data.decode("utf-8-sig").splitlines() if is_text else io.BytesIO(data), format=form)
+
+
 def read_table(path: str) -> Table:
     """A source table, with the summary of the search in `meta` if the format keeps it."""
 
@@ -105,8 +111,8 @@ def read_table(path: str) -> Table:
         raise NotFoundError(f"{place} does not exist. Name a table that `skysift detect` wrote.")
     try:
         with warnings.catch_warnings(action="ignore"), place.open() as file:
-            table = Table.read(io.BytesIO(file.read()), format=form)
-    except (ValueError, OSError, KeyError, IndexError) as error:
+            table = parse_table(file.read(), form)
+    except UNREADABLE as error:
         raise InputError(
             f"{place} cannot be read as a source table ({str(error).strip()[:150]}). Name a table that "
             "`skysift detect` wrote; maps in FITS need `skysift ingest` first."

@@ -1,0 +1,128 @@
+import gzip
+
+import astropy.units as u
+import fsspec
+import pytest
+from astropy.coordinates import FK4, FK5, SkyCoord
+from astropy.table import QTable, Table
+
+from skysift import InputError
+from skysift.formats.catalogues import read_known
+from skysift.formats.source_files import read_table
+
+CRAB = SkyCoord(83.5, 22.25, unit="deg")
+GALACTIC = f"{CRAB.galactic.l.deg},{CRAB.galactic.b.deg}"
+PLAIN = "name,ra,dec\nCrab,83.5,22.25\n"
+
+
+def assert_crab(catalogue, name="Crab"):
+    positions, names = read_known(catalogue)
+    assert names.tolist() == [name]
+    assert positions.icrs.separation(CRAB).arcsec < 0.01
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        f"name,B,L,GLON,GLAT\nCrab,12,44,{GALACTIC}\n",
+        f"name,B,L,l,b\nCrab,12,44,{GALACTIC}\n",
+        "name,RA,RAJ2000,DEJ2000\nCrab,1,83.5,22.25\n",
+        "# Positions (RA, Dec) are J2000\n" + PLAIN,
+        "# Columns: name, RA, Dec\n" + PLAIN,
+        "Known sources with RA and Dec\n" + PLAIN,
+        "RA and Dec\nname ra dec\n# RA and Dec\nCrab  83.5   22.25 \n",
+        "# name ra dec\n# both RA and Dec are in degrees\nCrab 83.5 22.25\n",
+        "# note\n" * 60 + PLAIN,
+        PLAIN + "#Vela,128.8,-45.2\n",
+        "#,name,ra,dec\n1,Crab,83.5,22.25\n",
+        "#\tra\tdec\tflux\tname\n1\t83.5\t22.25\t3.5\tCrab\n",
+        "name,RA (deg),Dec (deg)\nCrab,83:30:00,22:15:00\n",
+        "name,RA (J2000),Dec (J2000)\nCrab,05:34:00,22:15:00\n",
+        "name,ra,dec\n,[h],deg\n----,--,---\nCrab,5.5666667,22.25\n",
+        PLAIN + "a,n/a,N/A\nb,--,--\nc,1\n",
+    ],
+)
+def test_text_as_people_write_it(tmp_path, text):
+    (tmp_path / "a.csv").write_text(text)
+    assert_crab(tmp_path / "a.csv")
+
+
+@pytest.mark.parametrize("cell", ["#1", "007", '"Crab,\nM 1"'])
+def test_names_stay_whole(tmp_path, cell):
+    (tmp_path / "a.csv").write_text(PLAIN.replace("Crab", cell))
+    assert_crab(tmp_path / "a.csv", cell.strip('"'))
+
+
+@pytest.mark.parametrize("ending", ["ecsv", "fits"])
+def test_a_column_of_sky_coordinates(tmp_path, ending):
+    table = Table({"name": ["Crab"], "coord": CRAB.galactic.reshape(1)})
+    table.write(tmp_path / f"a.{ending}")
+    assert_crab(table)
+    assert_crab(tmp_path / f"a.{ending}")
+
+
+def test_quantities_keep_their_units():
+    assert_crab(QTable({"name": ["Crab"], "ra": [83.5 / 15] * u.hourangle, "dec": [1335] * u.arcmin}))
+
+
+@pytest.mark.parametrize(
+    ("cards", "frame"),
+    [
+        ({"RADESYS": "FK4", "EQUINOX": 1950.0}, FK4()),
+        ({"EQUINOX": 1950.0}, FK4()),
+        ({"RADECSYS": "FK5", "EQUINOX": "J1975"}, FK5(equinox="J1975")),
+    ],
+)
+def test_a_header_states_the_frame_unless_the_columns_do(tmp_path, cards, frame):
+    for names, place in ((("RA", "DEC"), CRAB.transform_to(frame)), (("RAJ2000", "DEJ2000"), CRAB)):
+        table = Table([["Crab"], [place.ra.deg], [place.dec.deg]], names=("NAME", *names), meta=cards)
+        table.write(tmp_path / "a.fits", overwrite=True)
+        assert_crab(tmp_path / "a.fits")
+
+
+def test_a_votable_with_ids_a_frame_and_another_table(tmp_path):
+    (tmp_path / "a.vot").write_text(
+        f"""<?xml version="1.0"?><VOTABLE version="1.3"><RESOURCE>
+        <COOSYS ID="old" system="eq_FK4" equinox="B1950"/>
+        <TABLE><FIELD name="note" datatype="int"/></TABLE>
+        <TABLE><FIELD ID="c1" name="name" datatype="char" arraysize="*"/>
+        <FIELD ID="c2" name="ra" datatype="double" ref="old"/>
+        <FIELD ID="c3" name="dec" datatype="double" ref="old"/>
+        <DATA><TABLEDATA><TR><TD>Crab</TD><TD>{CRAB.fk4.ra.deg}</TD><TD>{CRAB.fk4.dec.deg}</TD></TR>
+        </TABLEDATA></DATA></TABLE></RESOURCE></VOTABLE>"""
+    )
+    assert_crab(tmp_path / "a.vot")
+
+
+@pytest.mark.parametrize("ending", ["csv", "ecsv", "vot", "fits"])
+def test_files_may_be_compressed_and_remote(tmp_path, ending):
+    path = tmp_path / f"a.{ending}"
+    Table.read(PLAIN, format="ascii.csv").write(path, format="votable" if ending == "vot" else None)
+    data = b"\xef\xbb\xbf" * ("csv" in ending) + path.read_bytes()  # a byte-order mark
+    for url, content in ((f"memory:/{path}", data), (f"memory:/{path}.gz", gzip.compress(data))):
+        with fsspec.open(url, "wb") as file:
+            file.write(content)
+        assert_crab(url)
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "cause"),
+    [
+        ("a.csv", b"", "is empty"),
+        ("a.ecsv", b"\n", "is empty"),
+        ("a.csv", b"name,ra,dec\n", "no rows"),
+        ("a.csv", b"name,ra,dec\na,,\n", "no row with a position"),
+        ("a.csv", b"name,l,B\na,1,2\n", "it has name, l, B"),
+        ("a.csv", b"ra,dec\n1,2\n-999,-999\n", "-999 in row 2"),
+        ("a.csv", b"ra,dec\n83,5,22,25\n", "row 1 has 4 cells"),
+        ("a.csv.gz", gzip.compress(PLAIN.encode())[:-9], "cannot be read"),
+        ("a.ecsv", b"# %ECSV 1.0\n# ---\n# datatype: 3\nra dec\n1 2\n", "cannot be read"),
+    ],
+)
+def test_a_refusal_names_the_file_and_the_cause(tmp_path, name, content, cause):
+    (tmp_path / name).write_bytes(content)
+    with pytest.raises(InputError, match=f"{name}.*{cause}"):
+        read_known(tmp_path / name)
+    if name.endswith("ecsv"):
+        with pytest.raises(InputError, match="cannot be read"):
+            read_table(str(tmp_path / name))
