@@ -145,3 +145,14 @@ def test_windows_that_cannot_work_are_refused():
         skysift.background(make_cube(), radius="3px")
     with pytest.raises(skysift.InputError, match="two or more epochs"):
         skysift.background(make_cube(), radius="3px", over="time")
+
+
+def test_a_faint_part_of_the_block_changes_no_window_of_a_bright_part(tiny_blocks):
+    """Only the faint part needs the widest windows, and the ripples make each window's mean differ."""
+    y, x = np.indices((60, 240))
+    level = np.where(x < 150, 25 * (1 + 0.15 * np.sin(x / 5) * np.sin(y / 4)), 0.1)
+    cube = xr.Dataset({"counts": (("y", "x"), np.random.default_rng(0).poisson(level))})
+
+    whole, parts = (skysift.background(cube.chunk(x=n), radius="5px").model for n in (240, 120))
+
+    assert_allclose(whole, parts, rtol=1e-6)

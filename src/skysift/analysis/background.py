@@ -9,6 +9,7 @@ from typing import Annotated, Any
 
 import numpy as np
 import xarray as xr
+from numpy.typing import NDArray
 
 from skysift.analysis.exclusions import Exclude, exclusion_map, recorded
 from skysift.analysis.trials import Trials
@@ -41,7 +42,7 @@ from skysift.sky.lengths import Length, length
 from skysift.sky.scales import in_degrees, map_geometry
 from skysift.store.arrays import Array, Cache, place_in
 
-VERSION = 1
+VERSION = 2
 ENOUGH_COUNTS = 1000  # for an error of 3%; a noisier model invents sources
 FEWEST_COUNTS = 50
 GROWTH = (2, 4)
@@ -242,7 +243,7 @@ class _Estimate(NearbyPass):
             found, expected = self.totals[_plane_key(block, plane)]
             overall = max(found, 0.5) / (expected or template[plane].sum() or 1)
             out["model"][plane] = template[plane] * self._ratio(
-                patch, sample.counts[plane], sample.model[plane], overall
+                patch, sample.counts[plane], sample.model[plane], overall, template[plane] > 0
             )
         if self.with_counts:
             out["counts"][...] = counts
@@ -252,25 +253,26 @@ class _Estimate(NearbyPass):
             "model_total": float(np.nansum(out["model"], dtype=np.float64)),
         }
 
-    def _ratio(self, patch: Patch, counts: Floats, template: Floats, overall: float) -> Floats:
+    def _ratio(
+        self, patch: Patch, counts: Floats, template: Floats, overall: float, wanted: NDArray[np.bool_]
+    ) -> Floats:
         windows = self.windows
-        centre = (
-            patch.own(patch.disc_sums(counts, template, windows.centre)) if windows.centre else np.zeros(2)
-        )
+        centre = patch.own_sums(counts, template, windows.centre, wanted) if windows.centre else np.zeros(2)
+        least = centre[1] * (1 + 1e-9)
 
-        def window(radius: Length) -> tuple[Floats, Floats]:
-            n, t = patch.own(patch.disc_sums(counts, template, radius))
-            return n - centre[0], np.where(t > centre[1] * (1 + 1e-9), t - centre[1], 0.0)
+        def window(radius: Length, where: NDArray[np.bool_] = wanted) -> tuple[Floats, Floats]:
+            """Elsewhere it has no template, and so no say."""
+            n, t = patch.own_sums(counts, template, radius, where)
+            return n - centre[0], np.where((t > least) & where, t - centre[1], 0.0)
 
-        rings = [window(windows.radius)]
-        for factor in GROWTH:
-            if (rings[0][0] >= ENOUGH_COUNTS).all():
-                break
-            rings.insert(0, window(min(windows.radius * factor, self.nearby.reach)))
+        # Each pixel's window grows until it holds enough, whatever the rest of the block needs.
+        rings, short = [window(windows.radius)], wanted
         n, t = rings[0]
-        for inner_n, inner_t in rings[1:]:
-            enough = (inner_n >= ENOUGH_COUNTS) & (inner_t > 0)
-            n, t = np.where(enough, inner_n, n), np.where(enough, inner_t, t)
+        for factor in GROWTH:
+            if not (short := short & ((n < ENOUGH_COUNTS) | (t == 0))).any():
+                break
+            rings.insert(0, window(min(windows.radius * factor, self.nearby.reach), short))
+            n, t = np.where(short, rings[0][0], n), np.where(short, rings[0][1], t)
         # What even the widest window lacks is made up from the whole plane.
         lacking = np.where(t > 0, np.maximum(FEWEST_COUNTS - n, 0), FEWEST_COUNTS)
         ratio = (np.where(t > 0, n, 0) + lacking) / (t + lacking / overall)

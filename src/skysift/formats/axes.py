@@ -16,8 +16,19 @@ from skysift.schema import band_coords
 ENERGY_UNITS = {f"{prefix}eV".lower(): f"{prefix}eV" for prefix in ("", "k", "M", "G", "T", "P")}
 
 
+DAY, JD_OF_MJD_0, TAI_BEHIND_TT = 86400.0, 2400000.5, 32.184
+
+
 def as_mjd(dates: NDArray[np.datetime64]) -> Floats:
-    return (dates - np.datetime64("1858-11-17")) / np.timedelta64(1, "D")
+    """Dates are in UTC, and our MJD in TT."""
+    days = (dates - np.datetime64("1858-11-17")) / np.timedelta64(1, "D")
+    return days + utc_behind_tt(np.nan_to_num(days, nan=51544)) / DAY
+
+
+def utc_behind_tt(mjd: Any) -> Any:
+    import erfa  # astropy's Time may go to the network for leap seconds
+
+    return erfa.dat(*erfa.jd2cal(JD_OF_MJD_0, mjd)) + TAI_BEHIND_TT
 
 
 @dataclass(frozen=True, eq=False)

@@ -25,7 +25,7 @@ class Sparse(NamedTuple):
     before: NDArray[np.uint32]  # for each place, how many of them come earlier
 
     @staticmethod
-    def of(array: Floats) -> "Sparse":
+    def of(array: NDArray[Any]) -> "Sparse":
         return Sparse(*_listed(np.ascontiguousarray(array, np.float64).reshape(-1)))
 
 
@@ -36,7 +36,9 @@ class ImageFit:
         usable = model > 0
         inside, some = usable.astype(np.float64), Sparse.of(counts * usable)
         inverse = 1 / np.maximum(model.reshape(-1)[some.places], _FAINTEST)
-        edges = Sparse.of(-np.diff(inside, append=0.0))
+        steps = usable.astype(np.int8)
+        steps[..., :-1] -= usable[..., 1:]
+        edges = Sparse.of(steps)
         self._image, self._weights = (
             (tuple(some), inverse, tuple(edges), inside),
             np.array(weights, order="C"),

@@ -50,6 +50,10 @@ class Patch(ABC):
         """The sums of two planes, neither negative, over a disc around each target."""
 
     @abstractmethod
+    def own_sums(self, first: Floats, second: Floats, radius: Length, wanted: NDArray[np.bool_]) -> Floats:
+        """The same around the block's own pixels. Those that are not `wanted` may get 0."""
+
+    @abstractmethod
     def fit_sources(self, counts: Floats, model: Floats, psf: Any, weights: Floats) -> Floats:
         """ts, amplitude and its error at each target, from planes and weights by band."""
 

@@ -76,22 +76,36 @@ class PointPatch(Patch):
         rank[self._leaves] = np.arange(len(self._leaves))
         return rank[leaf] * LEAF + offset
 
+    @cached_property
+    def _off_sky(self) -> Indices:
+        return np.flatnonzero(self._tree.points[0] == NOWHERE)
+
     def _as_points(self, plane: NDArray[Any]) -> NDArray[Any]:
         values = np.zeros(self._tree.points.shape[1], plane.dtype)
         values[self._points.of_place] = plane.ravel()
-        values[self._tree.points[0] == NOWHERE] = 0
+        values[self._off_sky] = 0
         return values
 
     def at_targets(self, plane: NDArray[Any]) -> NDArray[Any]:
         return self._as_points(plane).reshape(-1, LEAF)[self._leaves].ravel()
 
     def own(self, values: NDArray[Any]) -> NDArray[Any]:
-        return values[..., self._own_targets]
+        return values.take(self._own_targets, axis=-1)
 
     def disc_sums(self, first: Floats, second: Floats, radius: Length) -> Floats:
+        return self._sums(first, second, radius, self._leaves)
+
+    def own_sums(self, first: Floats, second: Floats, radius: Length, wanted: NDArray[np.bool_]) -> Floats:
+        needed = np.zeros(len(self._leaves), bool)
+        needed[self._own_targets[wanted] // LEAF] = True
+        sums = np.zeros((2, len(needed), LEAF))
+        sums[:, needed] = self._sums(first, second, radius, self._leaves[needed]).reshape(2, -1, LEAF)
+        return self.own(sums.reshape(2, -1))
+
+    def _sums(self, first: Floats, second: Floats, radius: Length, leaves: Indices) -> Floats:
         planes = (self._as_points(np.asarray(plane, np.float64)) for plane in (first, second))
         return point_sums(
-            tuple(self._tree), *planes, self._leaves, chord(self._degrees(radius, self._pixel_degrees))
+            tuple(self._tree), *planes, leaves, chord(self._degrees(radius, self._pixel_degrees))
         )
 
     def fit_sources(self, counts: Floats, model: Floats, psf: Any, weights: Floats) -> Floats:

@@ -134,7 +134,14 @@ class _RowPatch(Patch):
         return _inset(values, self._halo)
 
     def disc_sums(self, first: Floats, second: Floats, radius: Length) -> Floats:
+        return self._sums(first, second, *self._rows.stencil(radius, self._targets))
+
+    def own_sums(self, first: Floats, second: Floats, radius: Length, wanted: NDArray[np.bool_]) -> Floats:
         low, high = self._rows.stencil(radius, self._targets)
+        needed = np.pad(wanted.any(axis=1), self._halo[0])
+        return self.own(self._sums(first, second, low, np.where(needed[:, None], high, low - 1)))
+
+    def _sums(self, first: Floats, second: Floats, low: Indices, high: Indices) -> Floats:
         out = np.zeros((2, *_inset(first, self._reach).shape))
         for plane, sums in zip((first, second), out, strict=True):
             row_sums(np.require(plane, np.float64, ["C", "W"]), low, high, *self._reach, sums)

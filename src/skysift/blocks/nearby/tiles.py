@@ -11,10 +11,11 @@ from skysift.blocks.nearby.patch import Neighbourhood, Patch
 from skysift.blocks.nearby.points import PointPatch, Points
 from skysift.blocks.windows import Piece, Window
 from skysift.kernels.discs import NOWHERE
+from skysift.kernels.projections import sphere_vectors
 from skysift.kernels.types import Floats, Indices
 from skysift.sky.image import ImageGeometry
 from skysift.sky.lengths import Length
-from skysift.sky.scales import in_degrees, pixel_degrees, vectors_at
+from skysift.sky.scales import in_degrees, pixel_degrees
 from skysift.sky.sphere import chord
 from skysift.store.arrays import Region
 
@@ -22,6 +23,8 @@ _SIDE = 32
 _EVERY = np.arange(_SIDE, dtype=np.float64)
 _BATCH = 512  # tiles
 _NUDGE = 1e-3  # pixels, for derivatives
+
+_EQUAL_AREA = ("AIT", "MOL", "SFL", "PAR", "ZEA", "CEA", "HPX")
 
 
 def _z_order(y: Indices, x: Indices) -> Indices:
@@ -62,7 +65,10 @@ class Tiles(Neighbourhood):
 def _lattice(geometry: ImageGeometry, tiles: Indices | Floats, steps: Floats) -> Floats:
     """Unit vectors by component, tile, row and column."""
     y, x = (tile[:, None, None] * _SIDE for tile in tiles)
-    return vectors_at(geometry, x + steps, y + steps[:, None])
+    lon, lat = geometry.lonlat(*geometry.in_parent(x + steps, y + steps[:, None]))
+    vectors = np.empty((3, lon.size))
+    sphere_vectors(lon.ravel(), lat.ravel(), np.eye(3), *vectors)
+    return vectors.reshape(3, *lon.shape)
 
 
 def _balls(geometry: ImageGeometry, tiles: Indices, steps: Floats) -> tuple[Floats, Floats]:
@@ -126,27 +132,32 @@ class _TilePatch(PointPatch):
         self.sky = Window((_SIDE, len(rows) * _SIDE), tuple(pieces))
 
     @cached_property
-    def _of_place(self) -> Indices:
-        rank = np.argsort(np.argsort(_z_order(*(self._tiles - self._tiles.min(axis=1, keepdims=True)))))
-        return (rank[:, None] * _SIDE**2 + _WITHIN[:, None, :]).ravel()
+    def _rank(self) -> Indices:
+        """Of each tile, in an order that keeps neighbours together."""
+        return np.argsort(np.argsort(_z_order(*(self._tiles - self._tiles.min(axis=1, keepdims=True)))))
 
     def _vectors(self, nudge: Floats) -> Floats:
-        vectors = np.empty((3, self._of_place.size))
-        found = _lattice(self._geometry, self._tiles + nudge[:, None] / _SIDE, _EVERY)
-        vectors[:, self._of_place] = found.transpose(0, 2, 1, 3).reshape(3, -1)
-        return vectors
+        order = np.argsort(self._rank)
+        found = _lattice(self._geometry, self._tiles[:, order] + nudge[:, None] / _SIDE, _EVERY)
+        return found.reshape(3, len(order), -1).take(np.argsort(_WITHIN, None), axis=2).reshape(3, -1)
 
     def _locate(self) -> Points:
         (rows, columns), (height, width), steps = self._tiles, self._geometry.sizes.values(), np.arange(_SIDE)
         y, x = rows[:, None] * _SIDE + steps[:, None, None], columns[:, None] * _SIDE + steps
         pixels = np.where((y >= 0) & (y < height) & (x >= 0) & (x < width), y * width + x, -1).ravel()
         ys, xs = self._region.values()
-        mine = np.flatnonzero((y >= ys.start) & (y < ys.stop) & (x >= xs.start) & (x < xs.stop))
-        own = np.empty((ys.stop - ys.start, xs.stop - xs.start), np.int64)
-        own[pixels[mine] // width - ys.start, pixels[mine] % width - xs.start] = mine
-        return Points(self._vectors(np.zeros(2)), self._of_place, pixels, own)
+        # A tile's row holds the block's columns side by side.
+        down, first = np.arange(ys.start, ys.stop), np.flatnonzero(columns == xs.start // _SIDE)
+        tile = first[np.searchsorted(rows[first], down // _SIDE)]
+        starts = down % _SIDE * self.sky.shape[1] + tile * _SIDE + xs.start % _SIDE
+        own = starts[:, None] + np.arange(xs.stop - xs.start)
+        of_place = (self._rank[:, None] * _SIDE**2 + _WITHIN[:, None, :]).ravel()
+        return Points(self._vectors(np.zeros(2)), of_place, pixels, own)
 
     def _solid_angles(self, vectors: Floats) -> Floats:
+        wcs = self._geometry.wcs()
+        if wcs.wcs.ctype[0][5:] in _EQUAL_AREA and not wcs.has_distortion:
+            return np.ones(vectors.shape[1])
         nominal, sides = (math.radians(self._pixel_degrees) * _NUDGE) ** 2, []
         for nudge in np.eye(2) * _NUDGE:
             side = self._vectors(nudge) - vectors

@@ -9,17 +9,23 @@ import numpy as np
 from astropy.time import Time
 
 from skysift.errors import InputError
-from skysift.formats.axes import Axis, as_mjd
+from skysift.formats.axes import DAY, JD_OF_MJD_0, TAI_BEHIND_TT, Axis, as_mjd, utc_behind_tt
 from skysift.formats.events.tables import Column, Table
 from skysift.formats.hdus import Hdu
 from skysift.kernels.types import Floats
 from skysift.options import items
 
 MOST_EPOCHS = 1_000_000
-DAY = 86400.0
-_JD_OF_MJD_0 = 2400000.5
 # Seconds by which each scale is behind TT. TDB keeps within 2 ms of it.
-_BEHIND_TT = {"TT": 0.0, "TDT": 0.0, "ET": 0.0, "TDB": 0.0, "TAI": 32.184, "IAT": 32.184, "GPS": 51.184}
+_BEHIND_TT = {
+    "TT": 0.0,
+    "TDT": 0.0,
+    "ET": 0.0,
+    "TDB": 0.0,
+    "TAI": TAI_BEHIND_TT,
+    "IAT": TAI_BEHIND_TT,
+    "GPS": 51.184,
+}
 _NO_SCALE = ("", "MJD", "JD")  # OGIP lets TIMESYS name a way to count days
 _EDGES = (
     "rising edges in MJD or in seconds on the mission's clock, as in 54682,54689,54696MJD, "
@@ -105,8 +111,7 @@ def _edges(value: Any) -> tuple[Floats, str]:
         if not re.match(r"\d{4}-\d\d", text):
             raise ValueError
         dates = np.array(items(text.replace("Z", "")), "datetime64[us]")
-        days = as_mjd(dates)
-        return days + _utc_behind_tt(days) / DAY, "MJD"
+        return as_mjd(dates), "MJD"
     (unit,), parts = units, items(re.sub("(?i)mjd|s", "", text))
     if len(parts) == 1:
         start, stop, step = map(float, parts[0].split(":"))
@@ -137,7 +142,7 @@ def _reference(table: Table, default: tuple[float, float] | None) -> tuple[float
     if mjd := _split(hdu, "MJDREFI", "MJDREFF", "MJDREF"):
         whole, part = mjd
     elif jd := _split(hdu, "JDREFI", "JDREFF", "JDREF"):
-        whole, part = jd[0] - _JD_OF_MJD_0, jd[1]
+        whole, part = jd[0] - JD_OF_MJD_0, jd[1]
     else:
         return default
     if not whole + part:  # as some writers fill in an unknown reference
@@ -150,7 +155,7 @@ def _behind_tt(hdu: Hdu, mjd: float) -> float:
     stated = str(hdu.get("TIMESYS", default=""))
     scale = stated.partition("(")[0].strip().upper()  # without its realisation, as in UTC(NIST)
     if scale in ("UTC", "GMT"):
-        return float(_utc_behind_tt(mjd))
+        return float(utc_behind_tt(mjd))
     if scale not in (*_BEHIND_TT, *_NO_SCALE):
         raise InputError(
             f"{hdu}: TIMESYS is '{stated}', which skysift cannot relate to TT. Convert the times to TT, TDB, "
@@ -164,12 +169,6 @@ def _split(hdu: Hdu, whole: str, fraction: str, both: str) -> tuple[float, float
     if whole and hdu.get(whole) is not None:
         return hdu.number_of(whole), hdu.number_of(fraction, 0.0)
     return None if hdu.get(both) is None else (hdu.number_of(both), 0.0)
-
-
-def _utc_behind_tt(mjd: Any) -> Any:
-    import erfa  # astropy's Time may go to the network for leap seconds
-
-    return erfa.dat(*erfa.jd2cal(_JD_OF_MJD_0, mjd)) + _BEHIND_TT["TAI"]
 
 
 def _seconds(table: Table, unit: str | None) -> float:
