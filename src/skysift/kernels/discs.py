@@ -7,10 +7,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from skysift.kernels.jit import helper, inline, kernel, summing
+from skysift.kernels.jit import helper, inline, kernel
+from skysift.kernels.leaf_pairs import LEAF, add_within
 from skysift.kernels.types import Floats, Indices
 
-LEAF = 16  # points
 NOWHERE = 1e3  # the coordinates of a point that is not on the sky
 
 
@@ -109,29 +109,33 @@ def _apart(these: Floats, i: int, those: Floats, j: int) -> float:
     )
 
 
+@kernel
+def search_room(tree: Any) -> tuple[Indices, Indices]:
+    """The queue and the list that `search` fills."""
+    return np.empty(len(tree[1]) + 4, np.int64), np.empty(len(tree[1]) + 1, np.int64)
+
+
 @helper
-def search(tree: Any, leaf: int, chord: float, whole: bool, stack: Indices, found: Indices) -> int:
+def search(tree: Any, leaf: int, chord: float, whole: bool, queue: Indices, found: Indices) -> int:
     """List the leaves with points that may be within `chord` of this leaf's.
 
-    With `whole`, a node that is within it for all of them is listed as ~node instead.
+    With `whole`, a node that is within it for all of them is listed as ~node instead. Both lists
+    are always written to, and grow only where they should, since no branch here could be foreseen.
     """
     _, balls, children = tree
-    stack[0], depth, count = len(balls) - 1, int(balls[leaf, 3] >= 0.0), 0
-    while depth:
-        depth -= 1
-        node = stack[depth]
+    queue[0], head, tail, count = len(balls) - 1, np.uint64(0), np.uint64(balls[leaf, 3] >= 0.0), np.uint64(0)
+    while head < tail:
+        node = np.uint64(queue[head])
+        head += np.uint64(1)
         distance, slack = _apart(balls, node, balls, leaf), balls[node, 3] + balls[leaf, 3]
-        if balls[node, 3] < 0.0 or distance - slack > chord:
-            continue
-        inside = whole and distance + slack <= chord
-        if inside or children[node, 1] == 0:
-            found[count] = ~node if inside else node
-            count += 1
-        else:
-            for child in range(children[node, 0], children[node, 1]):
-                stack[depth] = child
-                depth += 1
-    return count
+        near = (balls[node, 3] >= 0.0) & (distance - slack <= chord)
+        inside, first, stop = whole & (distance + slack <= chord), children[node, 0], children[node, 1]
+        found[count] = np.int64(node) ^ -np.int64(inside)
+        count += np.uint64(near & (inside | (stop == 0)))
+        for child in range(4):
+            queue[tail + np.uint64(child)] = first + child
+        tail += np.uint64((stop - first) * np.int64(near & (not inside)))
+    return int(np.int64(count))
 
 
 @kernel
@@ -146,44 +150,19 @@ def point_sums(tree: Any, first: Floats, second: Floats, leaves: Indices, chord:
         for child in range(children[node, 0], children[node, 1]):
             totals[node, 0] += totals[child, 0]
             totals[node, 1] += totals[child, 1]
-    out = np.zeros((2, leaves.size * LEAF))
-    stack, found, near = (
-        np.empty(256, np.int64),
-        np.empty(len(balls), np.int64),
-        np.empty((5, len(balls) * LEAF)),
-    )
+    out, (queue, found) = np.zeros((2, leaves.size * LEAF)), search_room(tree)
+    rows, sums = (points[0], points[1], points[2], first, second), (out[0], out[1])
     for number in range(leaves.size):
-        size, common_first, common_second = 0, 0.0, 0.0
-        for node in found[: search(tree, leaves[number], chord, True, stack, found)]:
-            if node < 0:
-                common_first, common_second = (
-                    common_first + totals[~node, 0],
-                    common_second + totals[~node, 1],
-                )
-            elif totals[node, 0] + totals[node, 1] > 0.0:
-                copy_leaf((points[0], points[1], points[2], first, second), node, near, size)
-                size += LEAF
-        for k in range(LEAF):
-            i = leaves[number] * LEAF + k
-            a, b = _within(near, size, points[0, i], points[1, i], points[2, i], chord * chord)
-            out[0, number * LEAF + k], out[1, number * LEAF + k] = common_first + a, common_second + b
+        rim, common_first, common_second = np.uint64(0), 0.0, 0.0
+        for listed in found[: search(tree, leaves[number], chord, True, queue, found)]:
+            at, whole = np.uint64(max(listed, ~listed)), np.float64(listed < 0)
+            common_first += whole * totals[at, 0]
+            common_second += whole * totals[at, 1]
+            found[rim] = listed
+            rim += np.uint64((listed >= 0) & (totals[at, 0] + totals[at, 1] > 0.0))
+        for node in found[: np.int64(rim)]:
+            add_within(rows, leaves[number] * LEAF, node * LEAF, chord * chord, sums, number * LEAF)
+        for k in range(number * LEAF, (number + 1) * LEAF):
+            out[0, k] += common_first
+            out[1, k] += common_second
     return out
-
-
-@inline
-def copy_leaf(rows: Any, leaf: int, into: Floats, at: int) -> None:
-    for row in range(len(rows)):
-        source, target = rows[row][leaf * LEAF :], into[row, at:]
-        for k in range(LEAF):
-            target[k] = source[k]
-
-
-@summing
-def _within(near: Floats, size: int, x: float, y: float, z: float, limit: float) -> Any:
-    xs, ys, zs, first, second = near[0], near[1], near[2], near[3], near[4]
-    a = b = 0.0
-    for j in range(size):
-        inside = (xs[j] - x) ** 2 + (ys[j] - y) ** 2 + (zs[j] - z) ** 2 <= limit
-        a += first[j] * inside
-        b += second[j] * inside
-    return a, b

@@ -9,9 +9,10 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from skysift.kernels.discs import LEAF, NOWHERE, Tree, copy_leaf, search
+from skysift.kernels.discs import NOWHERE, Tree, search, search_room
 from skysift.kernels.jit import helper, inline, kernel, summing
 from skysift.kernels.lanes import log
+from skysift.kernels.leaf_pairs import LEAF
 from skysift.kernels.types import Floats, Indices
 
 _FAINTEST = 1e-140  # a smaller model counts as this, so that c² stays finite
@@ -184,17 +185,13 @@ def _fit_points(
     chord: float,
     weights: Floats,
 ) -> Floats:
-    points, balls, _ = tree
+    points = tree[0]
     bands, room = len(counts), 0
-    out, stack, found = (
-        np.zeros((3, leaves.size * LEAF)),
-        np.empty(256, np.int64),
-        np.empty(len(balls), np.int64),
-    )
+    out, (queue, found) = np.zeros((3, leaves.size * LEAF)), search_room(tree)
     near, values, n, c = np.empty((5, 0)), np.empty((bands, 2, 0)), np.empty(0), np.empty(0)
     occupied, ends = np.empty((bands, 0), np.uint32), np.empty(bands, np.int64)
     for number in range(leaves.size):
-        count = search(tree, leaves[number], chord, False, stack, found)
+        count = search(tree, leaves[number], chord, False, queue, found)
         size = count * LEAF
         if size > room:
             room = 2 * size
@@ -205,9 +202,9 @@ def _fit_points(
             )
             n, c = np.empty(bands * room + 8), np.empty(bands * room + 8)
         for i in range(count):
-            copy_leaf((points[0], points[1], points[2], areas), found[i], near, i * LEAF)
+            _copy_leaf((points[0], points[1], points[2], areas), found[i], near, i * LEAF)
             for band in range(bands):
-                copy_leaf((counts[band], inverse[band]), found[i], values[band], i * LEAF)
+                _copy_leaf((counts[band], inverse[band]), found[i], values[band], i * LEAF)
         for band in range(bands):
             ends[band] = 0
             for j in range(size):
@@ -292,3 +289,11 @@ def _log_ratio(n: Floats, c: Floats, size: int, amplitude: float) -> float:
     for i in range(size):
         total += n[i] * log(1.0 + amplitude * c[i])
     return total
+
+
+@inline
+def _copy_leaf(rows: Any, leaf: int, into: Floats, at: int) -> None:
+    for row in range(len(rows)):
+        source, target = rows[row][leaf * LEAF :], into[row, at:]
+        for k in range(LEAF):
+            target[k] = source[k]

@@ -10,7 +10,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from skysift.blocks.nearby.patch import TOLERANCE, Patch
-from skysift.kernels.discs import LEAF, NOWHERE, Tree, build_tree, point_sums
+from skysift.kernels.discs import NOWHERE, Tree, build_tree, point_sums
+from skysift.kernels.leaf_pairs import LEAF
 from skysift.kernels.source_fit import fit_points
 from skysift.kernels.types import Floats, Indices
 from skysift.sky.lengths import Length
