@@ -17,6 +17,7 @@ from skysift.blocks.study import analyse
 from skysift.blocks.windows import with_margin
 from skysift.schema import Variable
 from skysift.sky.edges import Edges
+from skysift.store.reading import StoredArray
 
 REACH = 6
 BREAK_AT = []
@@ -112,3 +113,21 @@ def test_results_open_in_xarray_with_their_provenance(stored, tmp_path):
     assert json.loads(attrs["skysift_options"])["alpha"] == 0.01
     assert json.loads(attrs["skysift_input"])["paths"] == [str(stored[1].resolve())]
     assert json.loads(attrs["skysift_summary"])["counts_total"] == np.sum(stored[0].counts)
+
+
+def test_a_window_decodes_each_of_its_chunks_once(tmp_path, monkeypatch):
+    """Pieces from beyond the seam and the poles come back to the same chunks, band after band."""
+    cube = save(
+        skysift.simulate((3, 90, 180)).compute(), tmp_path / "cube.zarr", {"energy": 1, "y": 45, "x": 45}
+    )
+    loads, load = [], StoredArray.load
+    monkeypatch.setattr(
+        StoredArray,
+        "load",
+        lambda array, index, cache: loads.append((array.name, index)) or load(array, index, cache),
+    )
+
+    skysift.detect(cube, radius="2px")
+
+    maps = [chunk for chunk in loads if chunk[0] in ("counts", "model")]
+    assert len(maps) == len(set(maps)) == 2 * 3 * 2 * 4

@@ -1,9 +1,8 @@
 """The cut that controls errors over the whole cube: Bonferroni, or Benjamini-Hochberg in bounded memory."""
 
 import math
-from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import Annotated, Any
+from typing import Annotated
 
 import numpy as np
 
@@ -50,7 +49,7 @@ class _Count(CubePass):
 
 @dataclass(frozen=True, eq=False)
 class _Histogram(Trials):
-    """The number, least and greatest of the ln p above each edge and up to the next."""
+    """The bins that hold any ln p, each up to its upper edge: which, how many, the least and the greatest."""
 
     edges: Floats
 
@@ -59,18 +58,17 @@ class _Histogram(Trials):
         small = log_p[log_p <= self.edges[-1]].clip(_LOWEST)
         small = np.sort(small[small > self.edges[0]])
         ends = np.searchsorted(small, self.edges, side="right")
-        bins = {
-            str(i): [int(ends[i + 1] - ends[i]), small[ends[i]], small[ends[i + 1] - 1]]
-            for i in np.flatnonzero(np.diff(ends))
-        }
-        return {"tested": int(np.count_nonzero(log_p == log_p)), "bins": bins}
+        filled = np.flatnonzero(np.diff(ends))
+        bins = [filled, np.diff(ends)[filled], small[ends[filled]], small[ends[filled + 1] - 1]]
+        return {"tested": int(np.count_nonzero(log_p == log_p)), "bins": np.array(bins).tolist()}
 
     def merge(self, total: Summary, part: Summary) -> Summary:
-        bins = total.get("bins", {})
-        for key, (count, least, most) in part["bins"].items():
-            before = bins.get(key, (0, least, most))
-            bins[key] = [before[0] + count, min(before[1], least), max(before[2], most)]
-        return {"tested": total.get("tested", 0) + part["tested"], "bins": bins}
+        bins = np.hstack([total.get("bins", np.empty((4, 0))), part["bins"]])
+        numbers, counts, least, most = bins[:, np.argsort(bins[0], kind="stable")]
+        starts = np.flatnonzero(np.diff(numbers, prepend=-1))
+        joins = ((np.add, counts), (np.minimum, least), (np.maximum, most))
+        joined = np.array([numbers[starts], *(join.reduceat(row, starts) for join, row in joins)])
+        return {"tested": total.get("tested", 0) + part["tested"], "bins": joined}
 
 
 def _benjamini_hochberg(study: Study, fields: TrialFields, alpha: float) -> tuple[float, float]:
@@ -79,7 +77,7 @@ def _benjamini_hochberg(study: Study, fields: TrialFields, alpha: float) -> tupl
     span = math.log(math.prod(study.cube.sizes.values())) + 1
     edges = np.r_[-np.inf, np.linspace(top - span - (alpha == 1), top, _BINS)]
     total = study.driver(_Histogram(*fields, edges))
-    tested, bins = max(total["tested"], 1), _sorted(total["bins"].values())
+    tested, bins = max(total["tested"], 1), total["bins"][1:].T
     while True:
         ranks = np.cumsum(bins[:, 0])
         possible, certain = (
@@ -97,9 +95,4 @@ def _benjamini_hochberg(study: Study, fields: TrialFields, alpha: float) -> tupl
             for _, low, high in bins[doubtful]
         ]
         finer = study.driver(_Histogram(*fields, np.unique(np.r_[(*cuts, bins[doubtful, 1])])))["bins"]
-        bins = _sorted([*bins[: doubtful[0]], *finer.values()])
-
-
-def _sorted(bins: Iterable[Any]) -> Floats:
-    table = np.array(list(bins), np.float64).reshape(-1, 3)
-    return table[np.argsort(table[:, 1])]
+        bins = np.vstack([bins[: doubtful[0]], finer[1:].T])

@@ -21,7 +21,7 @@ from skysift.kernels.pixels import Pixels
 from skysift.options import Alpha, Bands, Option, Output, Overwrite, SumBands, SumTime, checked, flag
 from skysift.schema import VARIABLES, Variable
 
-VERSION = 1
+VERSION = 2
 
 
 @checked

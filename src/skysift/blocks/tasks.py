@@ -1,5 +1,6 @@
 """A task: a run of blocks, read, computed and handed to a sink. Every driver runs this same code."""
 
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -81,18 +82,18 @@ class Done:
 def run_blocks(step: Pass, sink: Sink, indices: Sequence[Index], given: Mapping[Any, NDArray[Any]]) -> Done:
     sink.check()
     blocks = [step.grid.block(index) for index in indices]
-    reads = [list(dict.fromkeys(step.touches(block))) for block in blocks]
+    reads = [Counter(step.touches(block)) for block in blocks]
     cache = Cache(given)
     for chunks in reads:
-        cache.wanted.update(chunks)
+        cache.wanted.update(chunks.keys())
     # One set of buffers serves the whole run: fresh pages cost as much as the pixel test.
     size = int(np.prod(step.grid.block_shape))
     buffers = {name: np.empty(size, variable.dtype) for name, variable in step.maps.items()}
     total: Summary = {}
     computed = 0
     for block, chunks in zip(blocks, reads, strict=True):
-        cache.wanted.subtract(chunks)
-        stamps = sink.stamps(block, chunks)
+        cache.begin(chunks)
+        stamps = sink.stamps(block, list(chunks))
         if (summary := sink.recall(block, stamps)) is None:
             used = int(np.prod(block.shape))
             out = sink.room(

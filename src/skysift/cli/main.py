@@ -1,5 +1,7 @@
 """The `skysift` command. Nothing heavy is imported until a command is chosen."""
 
+import atexit
+import gc
 import os
 import signal
 import sys
@@ -38,6 +40,9 @@ def cli() -> None:
 
 def main() -> None:
     """Exit with 0 when done, 1 on failure, 2 on wrong usage. SKYSIFT_DEBUG=1 shows tracebacks."""
+    # Imports make many objects and no garbage. Searching them for some would add half to a short run.
+    gc.set_threshold(100_000)
+    atexit.register(gc.freeze)
     for number in _ENDINGS:
         if signal.getsignal(number) != signal.SIG_IGN:  # as nohup leaves it
             signal.signal(number, _terminate)

@@ -20,7 +20,12 @@ def highest_within(
     positions: Floats, heights: NDArray[np.float32], pixels: Indices, separation: float
 ) -> Indices:
     """The points that no other within `separation` beats. A tie goes to the lower pixel number."""
-    order = np.lexsort((pixels, -heights))
+    # Heights are positive, so they sort as their bits do, and NumPy sorts one key far faster than two.
+    by_pixel = np.argsort(pixels, kind="stable")
+    keys = (~np.abs(heights[by_pixel]).view(np.uint32)).astype(np.uint64) << 32 | np.arange(
+        len(pixels), dtype=np.uint64
+    )
+    order = by_pixel[np.sort(keys).astype(np.uint32)]
     points = np.array(positions[order] / separation, order="C")
     return order[_unbeaten(points, pixels[order], _buckets(points))]
 

@@ -8,12 +8,12 @@ import xarray as xr
 from astropy.wcs.utils import proj_plane_pixel_area
 
 from skysift.errors import InputError
+from skysift.kernels.projections import sphere_vectors
 from skysift.kernels.types import Floats
 from skysift.sky.geometry import Geometry, evenly_spaced, geometry_of
 from skysift.sky.healpix import HealpixGeometry, nside_of
 from skysift.sky.image import ImageGeometry
 from skysift.sky.lengths import Length
-from skysift.sky.sphere import unit_vectors
 from skysift.wording import show_sizes
 
 
@@ -57,7 +57,10 @@ def in_degrees(size: Length, geometry: Geometry) -> float:
 
 def vectors_at(geometry: ImageGeometry, x: Any, y: Any) -> Floats:
     """Unit vectors at positions in the array; NaN off the sky."""
-    return unit_vectors(*geometry.lonlat(*geometry.in_parent(x, y)))
+    lon, lat = geometry.lonlat(*geometry.in_parent(x, y))
+    vectors = np.empty((3, np.size(lon)))
+    sphere_vectors(np.ravel(lon), np.ravel(lat), np.eye(3), *vectors)
+    return vectors.reshape(3, *np.shape(lon))
 
 
 def metrics_at(geometry: ImageGeometry, x: Any, y: Any) -> Floats:

@@ -30,14 +30,22 @@ def place_in(region: Region, index: Iterable[Any]) -> dict[str, int]:
 
 
 class Cache:
-    """Decoded chunks: the latest of each array, and those that later blocks of the task will read."""
+    """Decoded chunks: the latest of each array, and those that the task will read again."""
 
     def __init__(self, given: Mapping[Any, NDArray[Any]] | None = None) -> None:
         self.given = given or {}  # chunks that Dask computed for the task, by Dask's key
-        self.wanted: Counter[tuple[Array, Index]] = Counter()
+        self.wanted: Counter[tuple[Array, Index]] = Counter()  # by how many later blocks
+        self._due: Counter[tuple[Array, Index]] = Counter()  # the reads that this block has left
         self._latest: dict[Array, tuple[Index, NDArray[Any]]] = {}
         self._kept: dict[tuple[Array, Index], NDArray[Any]] = {}
         self._room = CACHE_BYTES
+
+    def begin(self, reads: Counter[tuple["Array", Index]]) -> None:
+        """Start a block that reads each of some chunks so many times, as a window does piece by piece."""
+        self.wanted.subtract(reads.keys())
+        self._due = reads.copy()
+        for key in [key for key in self._kept if self.wanted[key] <= 0 and key not in reads]:
+            self._room += self._kept.pop(key).nbytes
 
     def chunk(self, array: "ChunkedArray", index: Index) -> NDArray[Any]:
         if (chunk := self._kept.pop((array, index), None)) is not None:
@@ -48,7 +56,8 @@ class Cache:
             self._latest.pop(array, None)  # free it before the next is decoded
             chunk = array.load(index, self)
         self._latest[array] = (index, chunk)
-        if self.wanted[array, index] > 0 and chunk.nbytes <= self._room:
+        self._due[array, index] -= 1
+        if max(self.wanted[array, index], self._due[array, index]) > 0 and chunk.nbytes <= self._room:
             self._kept[array, index] = chunk
             self._room -= chunk.nbytes
         return chunk

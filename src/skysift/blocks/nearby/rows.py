@@ -102,7 +102,8 @@ class Rows(Neighbourhood):
             self.box or self.extent(self.reach, middle), self.extent(self.halo, middle)
         ).tolist()
         # Near a pole a disc spans every column, so whole rows cost no more to read.
-        whole = self.edges.wraps and len(self.geometry.columns) <= 8192 and not self.reach.in_pixels
+        is_angle = not all(part.in_pixels for part in (self.reach, self.halo) if part)
+        whole = self.edges.wraps and len(self.geometry.columns) <= 8192 and is_angle
         return {
             "y": min(6 * rows, 1500),
             "x": len(self.geometry.columns) if whole else min(6 * columns, 1500),

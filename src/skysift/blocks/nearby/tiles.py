@@ -11,11 +11,10 @@ from skysift.blocks.nearby.patch import Neighbourhood, Patch
 from skysift.blocks.nearby.points import PointPatch, Points
 from skysift.blocks.windows import Piece, Window
 from skysift.kernels.discs import NOWHERE
-from skysift.kernels.projections import sphere_vectors
 from skysift.kernels.types import Floats, Indices
 from skysift.sky.image import ImageGeometry
 from skysift.sky.lengths import Length
-from skysift.sky.scales import in_degrees, pixel_degrees
+from skysift.sky.scales import in_degrees, pixel_degrees, vectors_at
 from skysift.sky.sphere import chord
 from skysift.store.arrays import Region
 
@@ -65,10 +64,7 @@ class Tiles(Neighbourhood):
 def _lattice(geometry: ImageGeometry, tiles: Indices | Floats, steps: Floats) -> Floats:
     """Unit vectors by component, tile, row and column."""
     y, x = (tile[:, None, None] * _SIDE for tile in tiles)
-    lon, lat = geometry.lonlat(*geometry.in_parent(x + steps, y + steps[:, None]))
-    vectors = np.empty((3, lon.size))
-    sphere_vectors(lon.ravel(), lat.ravel(), np.eye(3), *vectors)
-    return vectors.reshape(3, *lon.shape)
+    return vectors_at(geometry, x + steps, y + steps[:, None])
 
 
 def _balls(geometry: ImageGeometry, tiles: Indices, steps: Floats) -> tuple[Floats, Floats]:
