@@ -46,6 +46,7 @@ def _lonlat(table: Table, tiles: Tiles) -> tuple[Floats, Floats]:
         {"ra", "dec"} <= set(table.colnames)
         and table["ra"].unit in (None, u.deg)
         and table["ra"].dtype.kind == "f"
+        and not {"RADESYS", "RADECSYS", "EQUINOX"} & set(table.meta)
     ):
         sky = SkyCoord(_column(table, "ra"), _column(table, "dec"), unit="deg")
     else:
