@@ -101,9 +101,9 @@ class Rows(Neighbourhood):
         rows, columns = np.add(
             self.box or self.extent(self.reach, middle), self.extent(self.halo, middle)
         ).tolist()
-        # Near a pole a disc spans every column, so whole rows cost no more to read.
+        # Near a pole a disc spans every column, so a tile there would read whole rows anyway.
         is_angle = not all(part.in_pixels for part in (self.reach, self.halo) if part)
-        whole = self.edges.wraps and len(self.geometry.columns) <= 8192 and is_angle
+        whole = self.edges.wraps and is_angle
         return {
             "y": min(6 * rows, 1500),
             "x": len(self.geometry.columns) if whole else min(6 * columns, 1500),
