@@ -117,7 +117,7 @@ def geometries():
     for name, job in jobs.items():
         job(cubes["field"].isel(x=slice(99), y=slice(99)), 0.002)  # loads the kernels
         seconds = [
-            on_one_thread(lambda job=job, key=key: job(cubes[key], 0.002 if key == "field" else 0.2), 1)
+            on_one_thread(lambda job=job, key=key: job(cubes[key], 0.002 if key == "field" else 0.2), 2)
             for key in cubes
         ]
         row(
