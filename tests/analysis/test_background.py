@@ -156,3 +156,14 @@ def test_a_faint_part_of_the_block_changes_no_window_of_a_bright_part(tiny_block
     whole, parts = (skysift.background(cube.chunk(x=n), radius="5px").model for n in (240, 120))
 
     assert_allclose(whole, parts, rtol=1e-6)
+
+
+def test_nothing_to_learn_from_is_refused_unless_other_epochs_have_some(tiny_blocks):
+    cube = drawn(np.full((3, 40, 40), 0.2))
+    with pytest.raises(skysift.InputError, match="no pixel left to learn from at time=0"):
+        skysift.background(cube, radius="8px", exclude=np.ones((40, 40), bool))
+
+    second = (xr.DataArray([0, 1, 0], dims="time") + 0 * cube.counts).astype(bool)
+    for form in (cube, cube.chunk(x=13)):
+        model = skysift.background(form, radius="8px", exclude=second).model
+        assert_allclose(model[1], cube.counts[[0, 2]].mean(), rtol=0.01)

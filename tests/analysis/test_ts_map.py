@@ -281,3 +281,18 @@ def test_a_psf_file_means_the_same_on_a_flipped_or_polar_cutout(tmp_path):
         sky.isel(y=slice(60, None), x=slice(10, 170)), tmp_path / "round.fits"
     ).skysift.summary()["peak"]
     assert peak["amplitude"] == pytest.approx(3e4, rel=0.02)
+
+
+def test_far_wings_on_the_edge_of_a_field_make_no_source():
+    """Outside the field the model is 0, so there a source's usable light is far below rounding."""
+    y, x = np.indices((44, 44))
+    model = np.where(np.hypot(x - 21.5, y - 21.5) < 9, 2.0, 0.0)
+    counts, psf = (
+        np.random.default_rng(0).poisson(model),
+        np.exp(-(np.hypot(x - 15, y - 15)[:31, :31] ** 2) / 2.88),
+    )
+    cube = xr.Dataset({"counts": (("y", "x"), counts), "model": (("y", "x"), model)})
+    lights = (placed(psf, model.shape, *place) * (model > 0) for place in np.ndindex(model.shape))
+    expected = [optimum(counts, model, light / light.sum())[0] if light.any() else 0 for light in lights]
+
+    assert_allclose(skysift.ts_map(cube, psf).ts.values.ravel(), expected, rtol=1e-4, atol=1e-4)

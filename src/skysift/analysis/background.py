@@ -3,6 +3,7 @@
 import dataclasses
 import itertools
 import math
+from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Annotated, Any
@@ -41,6 +42,7 @@ from skysift.schema import VARIABLES, Variable
 from skysift.sky.lengths import Length, length
 from skysift.sky.scales import in_degrees, map_geometry
 from skysift.store.arrays import Array, Cache, place_in
+from skysift.wording import at_place
 
 VERSION = 2
 ENOUGH_COUNTS = 1000  # for an error of 3%; a noisier model invents sources
@@ -154,9 +156,9 @@ def _estimate(study: Study, windows: _Windows, excluded: list[Array]) -> "_Estim
             summed = summed_by_dask(dataclasses.replace(sample, summed=("time", *sample.summed)))
             all_epochs = Cube(cube.label, driver.stage(Clean(summed.grid(), summed)))
         sample = summed_by_dask(sample)
-        totals = driver(_Totals(sample.grid(), sample, len(geometry.sizes)))
+        levels = _levels(driver(_Totals(sample.grid(), sample, len(geometry.sizes))), "time" in sample.sizes)
         return _Estimate(
-            wide.grid(study.cube), sample, wide, study.cube, all_epochs, windows, totals, bool(cube.summed)
+            wide.grid(study.cube), sample, wide, study.cube, all_epochs, windows, levels, bool(cube.summed)
         )
 
     step = without([])
@@ -198,6 +200,16 @@ def _plane_key(block: Block, plane: tuple[int, ...]) -> str:
     return ",".join(map(str, place_in(block.region, plane).values()))
 
 
+def _levels(totals: Summary, has_epochs: bool) -> dict[str, float | None]:
+    """Each plane's counts over its template. One with nothing to learn from takes that of all epochs."""
+    bands = {key: key.partition(",")[2] if has_epochs else key for key in totals}
+    pooled: defaultdict[str, Floats] = defaultdict(lambda: np.zeros(2))
+    for key in sorted(totals):
+        pooled[bands[key]] += totals[key]
+    sums = {key: own if own[1] else pooled[bands[key]].tolist() for key, own in totals.items()}
+    return {key: max(found, 0.5) / expected if expected else None for key, (found, expected) in sums.items()}
+
+
 @dataclass(frozen=True, eq=False)
 class _Estimate(NearbyPass):
     """`cube` holds the pixels that the sums may use, and `whole_cube` those that get a model."""
@@ -205,7 +217,7 @@ class _Estimate(NearbyPass):
     whole_cube: Cube
     all_epochs: Cube | None  # `cube` summed over time
     windows: _Windows
-    totals: Summary
+    levels: Mapping[str, float | None]
     with_counts: bool  # summed counts cannot be copied
 
     nanoseconds = 300.0
@@ -226,10 +238,10 @@ class _Estimate(NearbyPass):
         ]
 
     def parameters(self) -> dict[str, Any]:
-        return {**super().parameters(), "totals": None}
+        return {**super().parameters(), "levels": None}
 
     def context(self, block: Block) -> Any:
-        return [self.totals[_plane_key(block, plane)] for plane in self.planes(block)]
+        return [self.levels[_plane_key(block, plane)] for plane in self.planes(block)]
 
     def run(self, block: Block, cache: Cache, out: Maps) -> Summary:
         patch = self.nearby.patch(block)
@@ -240,11 +252,15 @@ class _Estimate(NearbyPass):
         with self.whole_cube.refusing(block.region):
             counts, template, used = self.whole_cube.pixels(block.region, cache).cleaned()
         for plane in self.planes(block):
-            found, expected = self.totals[_plane_key(block, plane)]
-            overall = max(found, 0.5) / (expected or template[plane].sum() or 1)
-            out["model"][plane] = template[plane] * self._ratio(
-                patch, sample.counts[plane], sample.model[plane], overall, template[plane] > 0
-            )
+            level, wanted = self.levels[_plane_key(block, plane)], template[plane] > 0
+            if level is None and wanted.any():
+                where = at_place(place_in(block.region, plane))
+                raise InputError(
+                    f"{self.cube.label} has no pixel left to learn from{where}: all are excluded, or hold "
+                    "sources. Exclude less, or lower --source-radius."
+                )
+            ratio = self._ratio(patch, sample.counts[plane], sample.model[plane], level or 1.0, wanted)
+            out["model"][plane] = template[plane] * ratio
         if self.with_counts:
             out["counts"][...] = counts
         out["model"][~used] = np.nan

@@ -76,7 +76,7 @@ class PeakSearch:
             return {}
         near = patch.around(places[peaks])
         counts, model = (values.ravel()[near] for values in (pixels.counts, pixels.model))
-        width = sigma if in_pixels else chord(min(sigma, 30))
+        width = sigma if in_pixels else chord(SUPPORT * min(sigma, 30)) / SUPPORT  # to end within the halo
         refined, errors = centroids(positions[peaks], patch.positions(near, in_pixels), counts, model, width)
         found = {"pixel": numbers[peaks], "position": refined, "error": errors}
         found |= {dim: np.full(len(peaks), i) for dim, i in place_in(block.region, plane).items()}

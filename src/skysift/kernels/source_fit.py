@@ -17,6 +17,8 @@ from skysift.kernels.types import Floats, Indices
 
 _FAINTEST = 1e-140  # a smaller model counts as this, so that c² stays finite
 
+_SURE_LIGHT = 1e-6  # a smaller share of the PSF may be mostly rounding, if it was summed by parts
+
 
 class Sparse(NamedTuple):
     """The values of an array that are not 0."""
@@ -81,6 +83,8 @@ def _fit_rows(image: Any, psf: Floats, weights: Floats, first: int, stop: int, o
                 sums[1, x] += weight * weight * own[1, x]
                 sums[2, x] += weight * own[2, x]
         for x in range(targets):
+            if sums[0, x] > 0.0 and sums[2, x] < _SURE_LIGHT:
+                sums[2, x] = _usable_light(inside, corner + y * width + x, psf, weights[:, y, x])
             size = np.uint64(0)
             for band in range(bands if sums[0, x] > sums[2, x] else 0):
                 weight = weights[band, y, x]
@@ -139,6 +143,17 @@ def _correlate(image: Any, start: int, turned: Floats, low: int, high: int, sums
         begin = max(x + 1, 0)
         _add_scaled(total[begin : min(x + size, slope.size)], turned[2, begin - x :], steps[j])
     _add_scaled(total, inside.reshape(-1)[last:], turned[2, 0])
+
+
+@helper
+def _usable_light(inside: Floats, start: int, psf: Floats, weights: Floats) -> float:
+    """Term by term, for the PSF whose corner is at this place of the first band."""
+    (_, height, width), total = inside.shape, 0.0
+    for band in range(len(psf)):
+        for row in range(psf.shape[1]):
+            usable = inside.reshape(-1)[start + (band * height + row) * width :]
+            total += weights[band] * _usable(psf[band, row], usable, psf.shape[2])
+    return total
 
 
 @inline

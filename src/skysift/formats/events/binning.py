@@ -39,7 +39,7 @@ from skysift.store.publishing import Destination
 VERSION = 1
 OWN = "own"
 
-_YES, _NO = "(?i:own|true|yes)", "(?i:false|no)"
+_YES, _NO = "(?i:own|true|yes|1)", "(?i:false|no|0)"
 
 
 def _files(value: Any) -> list[str]:
