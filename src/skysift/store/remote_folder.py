@@ -163,7 +163,11 @@ class RemoteFolder(Folder):
 
         def remove(key: str) -> None:
             with contextlib.suppress(FileNotFoundError):
-                self._patiently(system.rm_file, f"{root}/{key}")
+                if hasattr(system, "call_s3"):  # rm_file may drop the slash that ends a folder's marker
+                    bucket, _, name = f"{root}/{key}".partition("/")
+                    self._patiently(system.call_s3, "delete_object", Bucket=bucket, Key=name)
+                else:
+                    self._patiently(system.rm_file, f"{root}/{key}")
 
         _each(remove, (key for key, _ in self._listing()))
 
