@@ -6,7 +6,7 @@ from astropy.io import fits
 from numpy.testing import assert_allclose
 from samples import make_cube, save, unmasked
 from scipy.optimize import brentq
-from skies import all_sky, distances, galactic_centre, header, on_image, sky_cube, with_sources
+from skies import all_sky, distances, galactic_centre, header, on_image, pixel_centres, sky_cube, with_sources
 
 import skysift
 
@@ -131,6 +131,31 @@ def test_plate_carree_equals_scipy_at_the_poles_and_in_any_part(shape, part, tin
     expected = [optimum(counts.ravel(), model.ravel(), row) for row in light]
 
     check(skysift.ts_map(cube.chunk(y=5, x=7), f"gaussian:{sigma}deg"), expected, np.isfinite(counts))
+
+
+@pytest.mark.parametrize("projection", ["CAR", "AIT", "MOL", "turned"])
+@pytest.mark.parametrize("part", [np.s_[160:, :250], np.s_[160:, 150:190], np.s_[80:100, :30]], ids=str)
+def test_a_cutouts_psf_is_normalised_over_the_pole_and_the_seam(projection, part):
+    shape, cards = (180, 360), all_sky((180, 360), projection.replace("turned", "CAR"))
+    if projection == "turned":
+        shape, part, cards = (
+            shape[::-1],
+            part[::-1],
+            header((360, 180), 1, PC1_1=0, PC1_2=1, PC2_1=1, PC2_2=0),
+        )
+    whole = on_image(xr.Dataset({"counts": (("y", "x"), np.full(shape, 12)), "model": 10.0}), cards)
+    sky, cube = pixel_centres(cards, shape), whole.isel(y=part[0], x=part[1])
+    area = np.cos(sky.b.rad) if "CAR" in cards["CTYPE1"] else 1
+    counts, model = (a.values for a in xr.broadcast(*unmasked(cube)))
+    pixels = np.argwhere(np.isfinite(counts))
+    pixels = pixels[np.linspace(0, len(pixels) - 1, 12).astype(int)]
+
+    found = skysift.ts_map(cube, "gaussian:3deg").amplitude.values
+
+    for y, x in pixels:
+        apart = sky.separation(sky[part][y, x]).deg
+        light = np.nan_to_num(np.exp(-((apart / 3) ** 2) / 2) * (apart <= 13.5) * area)
+        assert found[y, x] == pytest.approx(optimum(counts, model, light[part] / light.sum())[1], rel=1e-3)
 
 
 @pytest.mark.parametrize("latitude", [0.5, 75.5])

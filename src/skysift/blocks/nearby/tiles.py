@@ -5,7 +5,9 @@ from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
+from astropy.coordinates import offset_by
 from scipy.ndimage import binary_dilation
+from scipy.spatial import cKDTree
 
 from skysift.blocks.nearby.patch import Neighbourhood, Patch
 from skysift.blocks.nearby.points import PointPatch, Points
@@ -15,11 +17,14 @@ from skysift.kernels.types import Floats, Indices
 from skysift.sky.image import ImageGeometry
 from skysift.sky.lengths import Length
 from skysift.sky.scales import in_degrees, pixel_degrees, vectors_at
-from skysift.sky.sphere import chord
+from skysift.sky.sphere import angle_of, chord, lonlat_of, to_pixel
 from skysift.store.arrays import Region
 
 _SIDE = 32
 _EVERY = np.arange(_SIDE, dtype=np.float64)
+_SPARSE = np.linspace(0, _SIDE - 1, 5)
+_AROUND = np.ones((3, 3), bool)
+_BEARINGS = np.linspace(0, 2 * np.pi, 32, endpoint=False)
 _BATCH = 512  # tiles
 _NUDGE = 1e-3  # pixels, for derivatives
 
@@ -36,20 +41,24 @@ _WITHIN = _z_order(*np.indices((_SIDE, _SIDE)))
 @dataclass(frozen=True, eq=False)
 class Tiles(Neighbourhood):
     geometry: ImageGeometry
-    border: int  # tiles beyond the image's edge, over which a PSF is normalised
-    balls: Floats  # by tile row and column: the x, y, z and radius of a ball around its pixels
+    places: Indices  # the row and column of each tile, in row order
+    balls: Floats  # for each: the x, y, z and radius of a ball around its pixels
 
     @staticmethod
     def of(geometry: ImageGeometry, reach: Length, halo: Length | None, beyond: bool) -> "Tiles":
-        counts = [-(-size // _SIDE) for size in geometry.sizes.values()]
-        pixels = in_degrees(reach, geometry) / (pixel_degrees(geometry) or 1)
-        border = min(math.ceil(2 * pixels / _SIDE), max(counts)) if beyond else 0
-        tiles = np.indices([count + 2 * border for count in counts]) - border
-        balls, valid = _balls(geometry, tiles.reshape(2, -1), np.linspace(0, _SIDE - 1, 5))
-        balls, valid = balls.reshape(*tiles.shape[1:], 4), valid.reshape(tiles.shape[1:])
-        rim = (valid < 1) & (binary_dilation(valid > 0, np.ones((3, 3))) | (valid.size < 64))
-        balls[rim] = _balls(geometry, tiles[:, rim], _EVERY)[0]  # a lattice could miss a sliver of sky
-        return Tiles(geometry, reach, halo, border, balls)
+        """`beyond` adds the tiles outside the image over which a PSF is normalised."""
+        shape = [-(-size // _SIDE) for size in geometry.sizes.values()]
+        places = np.indices(shape).reshape(2, -1)
+        balls, valid = _balls(geometry, places, _SPARSE)
+        valid = valid.reshape(shape)
+        rim = (valid < 1) & (binary_dilation(valid > 0, _AROUND) | (valid.size < 64))
+        balls[rim.ravel()] = _balls(geometry, places[:, rim.ravel()], _EVERY)[0]  # no sliver of sky is missed
+        outer = binary_dilation(valid < 1, _AROUND, border_value=1).ravel() & (balls[:, 0] != NOWHERE)
+        if beyond and outer.any():
+            more = _beyond(geometry, shape, places[:, outer], balls[outer], in_degrees(reach, geometry))
+            places, balls = np.hstack([places, more[0]]), np.vstack([balls, more[1]])
+        order = np.lexsort(places[::-1])
+        return Tiles(geometry, reach, halo, places[:, order], balls[order])
 
     def _patch(self, region: Region) -> Patch:
         return _TilePatch(self, region)
@@ -82,6 +91,38 @@ def _balls(geometry: ImageGeometry, tiles: Indices, steps: Floats) -> tuple[Floa
     return balls, valid
 
 
+def _beyond(
+    geometry: ImageGeometry, shape: list[int], outer: Indices, balls: Floats, reach: float
+) -> tuple[Indices, Floats]:
+    """The tiles outside an image that may be within `reach` degrees of its outer ones, and their balls.
+
+    Past a pole or the rim they lie far off in the plane, so the search also starts from circles on the sky.
+    """
+    lon, lat = np.radians(lonlat_of(balls.T[:3, :, None]))
+    radii = np.radians(angle_of(balls[:, 3:]) + reach)
+    circles = offset_by(lon, lat, _BEARINGS, radii)
+    x, y = to_pixel(geometry.wcs(), *(angle.deg.ravel() for angle in circles))
+    starts = np.floor((np.array([y, x])[:, np.isfinite(x + y)] + 0.5) / _SIDE)
+    farthest = max(*shape, 360 / (pixel_degrees(geometry) or 1) / _SIDE) + 1  # some planes have no end
+    centres, limit = cKDTree(balls[:, :3]), chord(1.001 * reach) + balls[:, 3].max()
+
+    steps = np.indices((3, 3)).reshape(2, 1, -1) - 1
+    seen: set[tuple[int, int]] = set()
+    found, front = [(np.zeros((2, 0), np.int64), np.zeros((0, 4)))], np.hstack([outer, starts])
+    while front.size:
+        front = (np.unique(front, axis=1)[..., None] + steps).reshape(2, -1)
+        outside = np.maximum(-front, front - np.array(shape)[:, None] + 1).max(axis=0)
+        front = front[:, (outside > 0) & (outside <= farthest)].astype(np.int64)
+        new = set(zip(*front.tolist(), strict=True)) - seen
+        seen |= new
+        tiles = np.array(list(new), np.int64).reshape(-1, 2).T
+        around, valid = _balls(geometry, tiles, _SPARSE)
+        around[valid < 1] = _balls(geometry, tiles[:, valid < 1], _EVERY)[0]
+        near = (around[:, 0] != NOWHERE) & (centres.query(around[:, :3])[0] - around[:, 3] <= limit)
+        found.append((front := tiles[:, near], around[near]))
+    return np.hstack([tiles for tiles, _ in found]), np.vstack([around for _, around in found])
+
+
 class _TilePatch(PointPatch):
     """Its window is the tiles side by side."""
 
@@ -89,26 +130,26 @@ class _TilePatch(PointPatch):
         geometry = self._geometry = tiles.geometry
         super().__init__(pixel_degrees(geometry) or 0, tiles.halo)
         self._region, (height, width) = region, geometry.sizes.values()
-        span = tuple(
-            slice(p.start // _SIDE + tiles.border, (p.stop - 1) // _SIDE + tiles.border + 1)
-            for p in region.values()
+        wanted = np.logical_and(
+            *(
+                (place >= part.start // _SIDE) & (place <= (part.stop - 1) // _SIDE)
+                for place, part in zip(tiles.places, region.values(), strict=True)
+            )
         )
-        wanted = np.zeros(tiles.balls.shape[:2], bool)
-        wanted[span] = True
         reach = chord(1.001 * sum(in_degrees(part, geometry) for part in (tiles.reach, tiles.halo) if part))
-        own = tiles.balls[wanted & (tiles.balls[..., 0] != NOWHERE)]
+        own = tiles.balls[wanted & (tiles.balls[:, 0] != NOWHERE)]
         if len(own):
             centre = own[:, :3].mean(axis=0)
             extent = (np.linalg.norm(own[:, :3] - centre, axis=1) + own[:, 3]).max()
             near = ~wanted & (
-                np.linalg.norm(tiles.balls[..., :3] - centre, axis=-1) - tiles.balls[..., 3] <= extent + reach
+                np.linalg.norm(tiles.balls[:, :3] - centre, axis=-1) - tiles.balls[:, 3] <= extent + reach
             )
             others = tiles.balls[near]
             gaps = np.array([np.linalg.norm(others[:, :3] - ball[:3], axis=1) - ball[3] for ball in own]).min(
                 axis=0
             )
             wanted[near] = gaps - others[:, 3] <= reach
-        self._tiles = np.array(np.nonzero(wanted)) - tiles.border
+        self._tiles = tiles.places[:, wanted]
 
         pieces = []
         rows, columns = self._tiles
