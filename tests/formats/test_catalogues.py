@@ -40,6 +40,7 @@ def assert_crab(catalogue, name="Crab"):
         "name,RA (J2000),Dec (J2000)\nCrab,05:34:00,22:15:00\n",
         "name,ra,dec\n,[h],deg\n----,--,---\nCrab,5.5666667,22.25\n",
         PLAIN + "a,n/a,N/A\nb,--,--\nc,1\n",
+        PLAIN + "Total,83.5,22.25\n,,\n",
     ],
 )
 def test_text_as_people_write_it(tmp_path, text):

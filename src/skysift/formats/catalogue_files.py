@@ -21,6 +21,7 @@ from skysift.store.folder import Folder, without_credentials
 
 _MOST_TITLES = 50  # lines above the header, other than comments
 _COMMENT = re.compile(r"\s*#(?!\d+(?![\d.:]))")  # but #1 is a name
+_TOTAL = re.compile(r"(?i)(grand )?(totals?|sum):?")
 
 
 def read_tables(text: str) -> list[Table]:
@@ -77,6 +78,8 @@ def _text_table(data: bytes) -> Table:
     lines = [line for line in data.decode("utf-8-sig").splitlines() if line.strip(' \t,;|"')]
     start, names, separator = _header(lines)
     rows = _cells([line for line in lines[start + 1 :] if not _COMMENT.match(line)], separator)
+    if rows and _TOTAL.fullmatch(next(filter(None, rows[-1]), "")):  # a sum of angles may pass for one
+        rows.pop()
     for number, row in enumerate(rows, 1):
         if any(row[len(names) :]) and find_pair(names):
             raise ValueError(f"row {number} has {len(row)} cells, but the header has {len(names)}")
