@@ -117,3 +117,28 @@ before = signal.getsignal(signal.SIGINT)
 assert signal.getsignal(signal.SIGINT) is before
 """
     subprocess.run([sys.executable, "-c", script], check=True, timeout=90)
+
+
+@pytest.mark.parametrize(
+    ("directive", "variables"),
+    [
+        ("--clusters=far", {}),
+        ("#SBATCH -M far", {}),
+        ("--qos=low", {"SBATCH_CLUSTERS": "far"}),
+        ("--qos=low", {"SLURM_CLUSTERS": "near,far"}),
+    ],
+)
+def test_no_job_goes_to_a_slurm_cluster_that_scancel_would_miss(stand_in, monkeypatch, directive, variables):
+    for name, value in variables.items():
+        monkeypatch.setenv(name, value)
+    profile = stand_in("slurm", "touch submitted", place=f"host: {HOST}\ndirectives: ['{directive}']")
+    with pytest.raises(skysift.SkysiftError, match="export SLURM_CLUSTERS"), skysift.connect(profile):
+        pass
+    assert not os.path.exists("submitted")
+
+
+def test_one_slurm_cluster_may_be_named_for_all_commands(stand_in, monkeypatch, tmp_path):
+    monkeypatch.setenv("SLURM_CLUSTERS", "far")
+    with skysift.connect(stand_in("slurm", cancel='echo "$SLURM_CLUSTERS $@" >>cancelled')):
+        pass
+    assert (tmp_path / "cancelled").read_text() == "far 71\n"

@@ -61,6 +61,21 @@ def require_command(profile: Profile, otherwise: str) -> None:
         )
 
 
+def require_one_cluster(profile: Profile) -> None:
+    """Each Slurm cluster numbers its own jobs, so scancel must ask the one that sbatch did."""
+    chosen = os.environ.get("SLURM_CLUSTERS", "")
+    if profile.type == "slurm" and (
+        any(re.search(r"(?:^|\s)(?:-M|--clusters?(?:=|\s))", row) for row in profile.directives)
+        or os.environ.get("SBATCH_CLUSTERS", chosen) != chosen
+        or re.search(",|^all$", chosen)
+    ):
+        raise SkysiftError(
+            f"The jobs of {profile.label} could go to a Slurm cluster where they would not be cancelled. "
+            "Name one cluster with `export SLURM_CLUSTERS=NAME`, and drop any --clusters directive or "
+            "SBATCH_CLUSTERS."
+        )
+
+
 def submit(
     profile: Profile, job: Job, folder: Path, advice: str, *options: str, start_there: bool = False
 ) -> str:

@@ -42,6 +42,7 @@ _FALSE_STARTS = 3  # jobs in a row that end without a worker, before we stop sub
 
 @contextlib.contextmanager
 def in_queue(profile: Profile) -> Iterator[Client]:
+    batch.require_one_cluster(profile)
     batch.require_command(profile, "use --cluster local")
     host = profile.host or socket.gethostname()
     place = {"interface": profile.interface} if profile.interface else {"host": host}
