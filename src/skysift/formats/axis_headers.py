@@ -34,8 +34,12 @@ def read_axes(hdu: Hdu, table: Hdu | None, sizes: dict[int, int]) -> tuple[list[
     """An axis for each FITS axis in `sizes`, and the one band of a map that has no such axis."""
     from_header = [_from_header(hdu, number, size) for number, size in sizes.items()]
     stated = _stated_band(hdu)
+
+    def band_beside(axes: list[Axis]) -> Axis | None:
+        return stated if all(axis.name != "energy" for axis in axes) else None
+
     if table is None:
-        return _distinct(from_header), stated if all(axis.name != "energy" for axis in from_header) else None
+        return _distinct(from_header), band_beside(from_header)
     columns, planes = table_columns(table), math.prod(sizes.values())
     for name in ("NSIDE", "CDELT", "CRPIX", *(["NPIX"] if hdu.get("PIXTYPE") is None else [])):
         if name in columns and (columns[name][0] != columns[name][0][:1]).any():
@@ -59,11 +63,9 @@ def read_axes(hdu: Hdu, table: Hdu | None, sizes: dict[int, int]) -> tuple[list[
         return [], bands if bands.size == 1 else dataclasses.replace(bands.span(), is_selection=True)
     if [axis.size for axis in found] == list(sizes.values()):
         if hdu.get("BANDSHDU") or table.get("AXCOLS1") or from_header[0].name == "energy":
-            return found, stated if all(axis.name != "energy" for axis in found) else None
+            return found, band_beside(found)
     elif hdu.shape is None and found and math.prod(axis.size for axis in found) == planes:
-        return found, stated if all(
-            axis.name != "energy" for axis in found
-        ) else None  # a HEALPix table's columns run over all the axes
+        return found, band_beside(found)  # a HEALPix table's columns run over all the axes
     # An EBOUNDS table describes the energy axis alone, if there is one.
     energy = [axis for axis in from_header if axis.name == "energy"]
     if found and energy and not any([axis.size] == [other.size for other in found] for axis in energy):

@@ -68,9 +68,7 @@ def to_fits(
                 file.write(_stamped(fits.PrimaryHDU().header, source).tostring().encode())
             for name in dict.fromkeys([*first, *arrays]):
                 array = arrays[name]
-                if name in ("model", "mask", "exposure") or name.startswith(
-                    schema.COMPONENT
-                ):  # FITS does not broadcast
+                if schema.is_variable(name):  # FITS does not broadcast
                     on_sky = {
                         dim: size
                         for dim, size in arrays.get("counts", array).sizes.items()

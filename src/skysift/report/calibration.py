@@ -169,8 +169,8 @@ class Origin:
 
 
 def origin_of(result: xr.Dataset) -> Origin:
-    paths = json.loads(result.attrs.get("skysift_input", "{}")).get("paths")
-    if not paths:
+    recorded = json.loads(result.attrs.get("skysift_input", "{}"))
+    if not (paths := recorded.get("paths")):
         raise InputError(
             "The result does not name a stored cube that it was made from. Give the cube itself."
         )
@@ -189,6 +189,4 @@ def origin_of(result: xr.Dataset) -> Origin:
     )
     # Other results may record further inputs, such as a PSF, along with the cube.
     comparable = result.attrs.get("skysift_command") in ("scan", "multiscale")
-    return Origin(
-        cube, options, comparable and identity != json.loads(result.attrs["skysift_input"]).get("identity")
-    )
+    return Origin(cube, options, comparable and identity != recorded.get("identity"))

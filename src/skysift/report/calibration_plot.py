@@ -6,11 +6,10 @@ import numpy as np
 from scipy.special import pdtr
 
 from skysift.report.calibration import CUTS, Calibration
-from skysift.report.curves import curve_colours
+from skysift.report.curves import MOST_IN_LEGEND, curve_colours
 from skysift.report.labels import literal
 
 SIZE = (6.0, 6.2)
-_MOST_IN_LEGEND = 12
 _LEAST = 1e-2
 
 
@@ -29,7 +28,7 @@ def draw_calibration(calibration: Calibration, ax: Any, ratio_ax: Any = None) ->
     if ratio_ax is not None:
         ratio_ax.fill_between(means, low / means, high / means, color="0.88", linewidth=0)
         ratio_ax.axhline(1, color="0.3", linewidth=0.8, linestyle="--")
-    every = -(-len(observed) // _MOST_IN_LEGEND)
+    every = -(-len(observed) // MOST_IN_LEGEND)
     for i, colour in enumerate(curve_colours(len(observed))):
         shown = expected[i] > 0
         x, y = expected[i, shown], observed[i, shown]

@@ -10,7 +10,7 @@ from skysift.errors import OptionError
 from skysift.report.labels import literal, span_title, with_units
 
 MOST_CURVES = 64
-_MOST_IN_LEGEND = 12
+MOST_IN_LEGEND = 12
 
 
 def curve_colours(count: int) -> Any:
@@ -33,7 +33,7 @@ def draw_curves(ax: Any, values: xr.DataArray, along: str | None) -> None:
     x, coords = values[along].values, values.coords.to_dataset()
     style = {"drawstyle": "steps-mid"} if x.dtype.kind in "iufM" and len(x) > 1 else {"marker": "o", "ls": ""}
     for i, (row, colour) in enumerate(zip(rows, curve_colours(len(rows)), strict=True)):
-        named = others and i % -(-len(rows) // _MOST_IN_LEGEND) == 0
+        named = others and i % -(-len(rows) // MOST_IN_LEGEND) == 0
         label = literal(span_title(coords, others[0], range(i, i + 1))) if named else None
         ax.plot(x, row, color=colour, label=label, **style)
     if along == "energy" and x.dtype.kind == "f" and x.max() > 10 * x.min() > 0:

@@ -57,7 +57,14 @@ def is_cube(dataset: xr.Dataset) -> bool:
 
 
 def has_model(dataset: xr.Dataset) -> bool:
-    return any(name == "model" or str(name).startswith(schema.COMPONENT) for name in dataset.data_vars)
+    return bool(_models(dataset))
+
+
+def _models(dataset: xr.Dataset) -> list[xr.DataArray]:
+    """The cube's own, or else its components."""
+    if "model" in dataset.data_vars:
+        return [dataset["model"]]
+    return [values for name, values in dataset.data_vars.items() if str(name).startswith(schema.COMPONENT)]
 
 
 def usual_names(dataset: xr.Dataset) -> list[str]:
@@ -74,8 +81,7 @@ def source_of(dataset: xr.Dataset) -> Source:
 
 def cube_of(dataset: xr.Dataset, bands: Any, sum_bands: bool, sum_time: bool) -> tuple[Cube, xr.Dataset]:
     """Checked pixels. A model that lacks the bands or the epochs is taken for their total."""
-    models = [values for name, values in dataset.data_vars.items() if name == "model"]
-    models = models or [v for name, v in dataset.data_vars.items() if str(name).startswith(schema.COMPONENT)]
+    models = _models(dataset)
     lacks = {dim: any(dim not in model.dims for model in models) for dim in schema.LEADING}
     sums = sum_bands or lacks["energy"], sum_time or lacks["time"]
     _, cube, coords = select(source_of(dataset), bands, *sums, template=not models)

@@ -5,10 +5,10 @@ import os
 import shutil
 import uuid
 from collections.abc import Callable, Iterator
-from concurrent.futures import ThreadPoolExecutor
 from typing import IO, Any
 
 from skysift.store.folder import PARTIAL, Folder
+from skysift.store.threads import in_parallel
 
 
 class LocalFolder(Folder):
@@ -169,8 +169,7 @@ def _wipe(path: str, threads: int = 4) -> None:
         for entry in entries:
             (folders.append if entry.is_dir(follow_symlinks=False) else os.remove)(entry.path)
     if threads > 1 and len(folders) > 2 * threads:  # removing a folder mostly waits for the disk
-        with ThreadPoolExecutor(threads) as pool:
-            list(pool.map(lambda folder: _wipe(folder, 1), folders))
+        list(in_parallel(lambda folder: _wipe(folder, 1), folders, threads))
     else:
         for folder in folders:
             _wipe(folder, threads)

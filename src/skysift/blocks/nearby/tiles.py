@@ -53,8 +53,10 @@ class Tiles(Neighbourhood):
         valid = valid.reshape(shape)
         rim = (valid < 1) & (binary_dilation(valid > 0, _AROUND) | (valid.size < 64))
         balls[rim.ravel()] = _balls(geometry, places[:, rim.ravel()], _EVERY)[0]  # no sliver of sky is missed
+        if not beyond:
+            return Tiles(geometry, reach, halo, places, balls)
         outer = binary_dilation(valid < 1, _AROUND, border_value=1).ravel() & (balls[:, 0] != NOWHERE)
-        if beyond and outer.any():
+        if outer.any():
             more = _beyond(geometry, shape, places[:, outer], balls[outer], in_degrees(reach, geometry))
             places, balls = np.hstack([places, more[0]]), np.vstack([balls, more[1]])
         order = np.lexsort(places[::-1])
