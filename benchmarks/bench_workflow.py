@@ -11,7 +11,7 @@ import zarr
 from timing import best, run, scratch, table
 
 import skysift
-from skysift.store.folder import Folder
+from skysift.store.locations import folder_at
 from skysift.store.versions import discard
 
 SHAPE = os.environ.get("SKYSIFT_BENCH_SHAPE", "160,1800,3600")
@@ -39,7 +39,7 @@ def reprocessing():
                 counts[corner] += 1
 
         def remove():
-            discard(Folder.at(folder / "products"))
+            discard(folder_at(folder / "products"))
 
         skysift.scan(skysift.simulate((64, 64)).compute())  # loads the kernels
         columns = ("run", "blocks computed", "wall s", "CPU s", "share of a full run", "target")

@@ -17,7 +17,8 @@ from cluster.results import contents, counted
 
 import skysift
 from skysift.cli.main import cli as command_line
-from skysift.store.folder import PARTIAL, Folder
+from skysift.store.folder import PARTIAL
+from skysift.store.locations import folder_at
 
 COMMANDS = ("ingest", "scan", "overwrite")
 pytestmark = pytest.mark.filterwarnings("ignore:.*does not give its bands")
@@ -28,7 +29,7 @@ class Trial:
 
     def __init__(self, name, place, folder, bands, killer):
         self._killer, self._cube = killer, folder / "cube.zarr"
-        self.out, self._replaces = Folder.at(f"{place}/out.zarr"), name == "overwrite"
+        self.out, self._replaces = folder_at(f"{place}/out.zarr"), name == "overwrite"
         sky = skysift.simulate((bands, 256, 512), output=self._cube)
         self._words = ["scan", str(self._cube), "--alpha", "0.01", *["--overwrite"] * self._replaces]
         if name == "ingest":

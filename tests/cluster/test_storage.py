@@ -11,7 +11,7 @@ from samples import make_cube, save
 
 import skysift
 from skysift import DamageError, OutputError
-from skysift.store.folder import Folder
+from skysift.store.locations import folder_at
 from skysift.store.threads import in_parallel
 
 
@@ -33,7 +33,7 @@ def test_s3_gives_the_result_of_a_disk_even_if_the_server_restarts(minio, bucket
         restart.join()
 
     assert_same(f"{bucket}/out.zarr", survey.maps)
-    assert Folder.at(bucket).names() == ["cube.zarr", "out.zarr"]
+    assert folder_at(bucket).names() == ["cube.zarr", "out.zarr"]
     attrs = json.dumps(xr.open_zarr(f"{bucket}/out.zarr").attrs)
     assert minio.environment["AWS_SECRET_ACCESS_KEY"] not in attrs
 
@@ -43,7 +43,7 @@ def test_overwriting_leaves_nothing_of_the_old_result(place):
     skysift.simulate((20, 40), output=f"{place}/out.zarr", overwrite=True)
     skysift.simulate((20, 40), output=f"{place}/fresh.zarr")
 
-    out, fresh = (set(dict(Folder.at(f"{place}/{name}.zarr").files())) for name in ("out", "fresh"))
+    out, fresh = (set(dict(folder_at(f"{place}/{name}.zarr").files())) for name in ("out", "fresh"))
     assert out == fresh
 
 
@@ -59,7 +59,7 @@ def test_a_second_run_on_one_output_is_refused(place, cli):
 
 
 def test_damage_on_s3_is_named(bucket):
-    store = Folder.at(f"{bucket}/cube.zarr")
+    store = folder_at(f"{bucket}/cube.zarr")
     skysift.simulate((3, 256, 512), output=store.path)
     keys = [f"counts/c/{band}/0/0" for band in range(3)]
     sound = store.read(keys[0])
@@ -76,7 +76,7 @@ def test_damage_on_s3_is_named(bucket):
 
 
 def test_a_listing_goes_past_one_page(bucket):
-    folder, keys = Folder.at(f"{bucket}/many"), {f"c/{i % 7}/{i}" for i in range(1010)}
+    folder, keys = folder_at(f"{bucket}/many"), {f"c/{i % 7}/{i}" for i in range(1010)}
     list(in_parallel(lambda key: folder.write(key, b"x"), keys, 8))
 
     listed = dict(folder.files())

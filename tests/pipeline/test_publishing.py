@@ -9,7 +9,7 @@ from pipeline.surveys import DETECT, SCAN
 
 import skysift
 from skysift.blocks import progress
-from skysift.store.folder import Folder
+from skysift.store.locations import folder_at
 
 
 def test_readers_see_one_whole_version_until_it_is_pruned(survey, place):
@@ -41,7 +41,7 @@ def test_readers_see_one_whole_version_until_it_is_pruned(survey, place):
 
     survey.set((0, 0, 0), 40)
     assert skysift.verify(survey.run()["pixels"]["path"])["ok"]
-    assert [n for n in Folder.at(f"{place}/out/pixels").names() if n[0] != "."] == ["v000002", "v000003"]
+    assert [n for n in folder_at(f"{place}/out/pixels").names() if n[0] != "."] == ["v000002", "v000003"]
     with pytest.raises(skysift.InputError, match="replaced or removed"):
         corners(readers[1])
 

@@ -11,13 +11,14 @@ from skysift import OutputError
 from skysift.store import claim
 from skysift.store.checksum import seal_json
 from skysift.store.claim import Claim
-from skysift.store.folder import Folder
+from skysift.store.locations import folder_at
 
 HOLD = """
 import sys
 from skysift.store.claim import Claim
 from skysift.store.folder import Folder
-with Claim(Folder.at(sys.argv[1]), "out"):
+from skysift.store.locations import folder_at
+with Claim(folder_at(sys.argv[1]), "out"):
     print(flush=True)
     input()
 """
@@ -25,7 +26,7 @@ with Claim(Folder.at(sys.argv[1]), "out"):
 
 @pytest.fixture
 def claims(tmp_path):
-    return Folder.at(tmp_path)
+    return folder_at(tmp_path)
 
 
 def test_a_claim_holds_while_its_process_lives_and_lapses_when_it_is_killed(claims):

@@ -3,12 +3,12 @@ import uuid
 
 import pytest
 
-from skysift.store.folder import Folder
+from skysift.store.locations import folder_at
 
 
 @pytest.fixture(params=["disk", "fsspec"])
 def folder(request, tmp_path):
-    return Folder.at(tmp_path / "a" if request.param == "disk" else f"memory://{uuid.uuid4().hex}/a")
+    return folder_at(tmp_path / "a" if request.param == "disk" else f"memory://{uuid.uuid4().hex}/a")
 
 
 def test_files_are_written_listed_and_removed(folder):
@@ -27,7 +27,7 @@ def test_files_are_written_listed_and_removed(folder):
 
 
 def test_a_failed_write_leaves_the_old_file_and_nothing_else(tmp_path):
-    folder = Folder.at(tmp_path)
+    folder = folder_at(tmp_path)
     folder.write("a", b"old")
     with pytest.raises(TypeError):
         folder.write("a", b"new", None)
@@ -36,7 +36,7 @@ def test_a_failed_write_leaves_the_old_file_and_nothing_else(tmp_path):
 
 
 def test_a_stamp_sees_a_change_that_keeps_size_and_time(tmp_path):
-    folder = Folder.at(tmp_path)
+    folder = folder_at(tmp_path)
     folder.write("a", b"old")
     before, status = folder.stamp("a"), os.stat(tmp_path / "a")
     while os.stat(tmp_path / "a").st_ctime_ns == status.st_ctime_ns:  # the file system's clock is coarse
@@ -47,4 +47,4 @@ def test_a_stamp_sees_a_change_that_keeps_size_and_time(tmp_path):
 
 
 def test_a_name_shows_no_credentials():
-    assert str(Folder.at("memory://me:secret@host/a.zarr?token=secret")) == "memory://host/a.zarr"
+    assert str(folder_at("memory://me:secret@host/a.zarr?token=secret")) == "memory://host/a.zarr"

@@ -20,6 +20,7 @@ from skysift.store.arrays import Array
 from skysift.store.checksum import digest
 from skysift.store.coords import check_names, coords_digest, json_attrs
 from skysift.store.folder import Folder, without_credentials
+from skysift.store.locations import folder_at
 from skysift.store.manifest import FORMAT, RECORDS
 from skysift.store.publishing import Destination
 from skysift.store.reading import StoredArray
@@ -46,7 +47,7 @@ class Job:
         check_names(self.coords)
         if (revision := revising.active()) is not None:
             return self._revise(plan, revision)
-        destination = Destination(Folder.at(output), [*self.origins, *self._locations()])
+        destination = Destination(folder_at(output), [*self.origins, *self._locations()])
         with destination.claimed():
             identity = self._identity()
             recipe = digest(self.name, self.version, self._options(), identity, coords_digest(self.coords))

@@ -20,6 +20,7 @@ from skysift.store.arrays import Array, Cache
 from skysift.store.coords import read_coordinate
 from skysift.store.decoding import Decoder, plain_attrs
 from skysift.store.folder import Folder
+from skysift.store.locations import folder_at
 from skysift.store.reading import StoredArray, open_store
 
 CubeLike = xr.Dataset | PathLike
@@ -44,7 +45,7 @@ class Source:
         if isinstance(cube, xr.Dataset):
             return _from_dataset(cube)
         if isinstance(cube, str | os.PathLike):
-            return _from_store(Folder.at(cube))
+            return _from_store(folder_at(cube))
         raise InputError(
             f"A cube is an xarray.Dataset or the path of a Zarr store, not a {type(cube).__name__}. "
             "Build one with xr.Dataset({'counts': ..., 'model': ...})."
@@ -106,7 +107,7 @@ def open_cube(path: PathLike) -> xr.Dataset:
     Unlike `xarray.open_zarr`, this reads a fill value of 0 as data, and raises on a damaged or
     missing chunk of a store that skysift wrote. Values are checked by the analysis that reads them.
     """
-    source = _from_store(Folder.at(path))
+    source = _from_store(folder_at(path))
     if "counts" in source.arrays:
         check_structure(source)
     elif "skysift_format" not in source.attrs:
@@ -180,7 +181,7 @@ def _from_dataset(cube: xr.Dataset) -> Source:
                 variable.encoding.get("dtype") if plain else variable.dtype
             )
             coords = coords.assign_coords({name: (variable.dims, values, variable.attrs)})
-    origins = [Folder.at(where) for where in [cube.encoding.get("source")] if isinstance(where, str)]
+    origins = [folder_at(where) for where in [cube.encoding.get("source")] if isinstance(where, str)]
     origins += [array.location for array in arrays.values() if array.location]
     attrs = {name: plain_attrs(variable.attrs) for name, variable in variables.items()}
     return Source("the cube", arrays, coords, dict(cube.attrs), attrs, tuple(origins))

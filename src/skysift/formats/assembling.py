@@ -18,7 +18,7 @@ from skysift.schema import PLURAL
 from skysift.sky.geometry import geometry_of
 from skysift.sky.image import ImageGeometry
 from skysift.store.arrays import Array
-from skysift.store.folder import Folder
+from skysift.store.locations import folder_at
 
 
 def read_counts(reader: MapReader, texts: Sequence[str], dim: str, force: bool) -> SkyMap:
@@ -27,7 +27,7 @@ def read_counts(reader: MapReader, texts: Sequence[str], dim: str, force: bool) 
     named: dict[Any, Src] = {}
     for src in sources:
         if (
-            earlier := named.setdefault((Folder.at(src.path).path, str(src.hdu).upper(), src.column), src)
+            earlier := named.setdefault((folder_at(src.path).path, str(src.hdu).upper(), src.column), src)
         ) is not src:
             raise InputError(
                 f"{earlier} is named twice, which would count its photons twice. Name each file once."

@@ -17,7 +17,8 @@ from skysift.formats.maps import MapReader
 from skysift.formats.naming import Src, expand
 from skysift.formats.position_columns import find_pair
 from skysift.formats.source_files import UNREADABLE, parse_table, table_format
-from skysift.store.folder import Folder, without_credentials
+from skysift.store.folder import without_credentials
+from skysift.store.locations import folder_at
 
 _MOST_TITLES = 50  # lines above the header, other than comments
 _COMMENT = re.compile(r"\s*#(?!\d+(?![\d.:]))")  # but #1 is a name
@@ -29,7 +30,7 @@ def read_tables(text: str) -> list[Table]:
     if more:
         raise InputError(f"{without_credentials(text)} matches several files. Name one catalogue.")
     form = table_format(without_credentials(src.path).lower().removesuffix(".gz"))
-    with warnings.catch_warnings(action="ignore"), Folder.at(src.path).open() as packed:
+    with warnings.catch_warnings(action="ignore"), folder_at(src.path).open() as packed:
         try:
             with get_readable_fileobj(packed, encoding="binary") as file:
                 start = file.read(len(FITS_START))

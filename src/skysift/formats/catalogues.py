@@ -13,6 +13,7 @@ from skysift.formats.catalogue_files import read_tables
 from skysift.formats.naming import expand
 from skysift.formats.position_columns import bare, read_positions
 from skysift.store.folder import Folder, without_credentials
+from skysift.store.locations import folder_at
 
 _NAMES = (
     "SOURCE_NAME",
@@ -30,7 +31,7 @@ _NAMES = (
 
 def origin(catalogue: Any) -> list[Folder]:
     return (
-        [Folder.at(expand(os.fspath(catalogue))[0].path)] if isinstance(catalogue, str | os.PathLike) else []
+        [folder_at(expand(os.fspath(catalogue))[0].path)] if isinstance(catalogue, str | os.PathLike) else []
     )
 
 

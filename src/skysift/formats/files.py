@@ -18,6 +18,7 @@ from skysift.store.arrays import Array
 from skysift.store.folder import Folder, without_credentials
 from skysift.store.layout import Index
 from skysift.store.local_folder import LocalFolder
+from skysift.store.locations import folder_at
 from skysift.store.publishing import Destination
 
 FITS_START, NPY_START = b"SIMPLE  =", b"\x93NUMPY"
@@ -31,7 +32,7 @@ class Scratch:
     """
 
     def __init__(self, output: PathLike | None = None) -> None:
-        folder = None if output is None else Folder.at(output)
+        folder = None if output is None else folder_at(output)
         self._parent = Destination(folder, []).area.path if isinstance(folder, LocalFolder) else None
         self._folder: tempfile.TemporaryDirectory[str] | None = None
 
@@ -67,7 +68,7 @@ class InputFile:
 
     @staticmethod
     def open(path: str, scratch: Scratch) -> "InputFile":
-        location, label = Folder.at(path), without_credentials(path)
+        location, label = folder_at(path), without_credentials(path)
         stamp, local = location.own_stamp(), location.path
         with contextlib.ExitStack() as stack:
             stream = packed = stack.enter_context(location.open())

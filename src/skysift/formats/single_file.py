@@ -10,6 +10,7 @@ from skysift.errors import OutputError
 from skysift.options import PathLike
 from skysift.store.folder import PARTIAL, Folder
 from skysift.store.local_folder import LocalFolder
+from skysift.store.locations import folder_at
 from skysift.store.remote_folder import RemoteFolder
 from skysift.version import CREATOR
 
@@ -17,7 +18,7 @@ _HEAD = 1 << 16
 
 
 def check_replaceable(output: PathLike, overwrite: bool, inputs: Iterable[Folder] = ()) -> None:
-    target = Folder.at(output)
+    target = folder_at(output)
     for source in inputs:
         if source.holds(target):
             raise OutputError(f"{target} would change the input {source}. Choose another output.")
@@ -39,7 +40,7 @@ def check_replaceable(output: PathLike, overwrite: bool, inputs: Iterable[Folder
 def writing_file(output: PathLike, overwrite: bool, inputs: Iterable[Folder] = ()) -> Iterator[str]:
     """Give a local path to write to, and put that file in the output's place once it is whole."""
     check_replaceable(output, overwrite, inputs)
-    target = Folder.at(output)
+    target = folder_at(output)
     parent, name = os.path.split(target.path)
     local = isinstance(target, LocalFolder)
     if local:

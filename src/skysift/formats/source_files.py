@@ -14,7 +14,7 @@ from skysift.options import path
 from skysift.sky.geometry import Geometry
 from skysift.sky.lengths import Length
 from skysift.sky.scales import in_degrees
-from skysift.store.folder import Folder
+from skysift.store.locations import folder_at
 from skysift.version import CREATOR, __version__
 from skysift.wording import in_ascii
 
@@ -104,7 +104,7 @@ def parse_table(data: bytes, form: str | None) -> Table:
 def read_table(path: str) -> Table:
     """A source table, with the summary of the search in `meta` if the format keeps it."""
 
-    place, form = Folder.at(path), table_format(path)
+    place, form = folder_at(path), table_format(path)
     if form in (None, "ds9"):
         raise InputError(f"{place} is not a source table. Name one in .ecsv, .fits, .csv or .vot.")
     if not place.is_file():

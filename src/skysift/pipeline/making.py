@@ -17,6 +17,7 @@ from skysift.pipeline.steps import Step
 from skysift.store.checksum import digest
 from skysift.store.coords import coords_digest, json_attrs
 from skysift.store.folder import Folder, without_credentials
+from skysift.store.locations import folder_at
 from skysift.store.manifest import PRIVATE
 from skysift.store.publishing import Destination
 from skysift.version import __version__
@@ -49,7 +50,7 @@ def make(step: Step, place: Place, inputs: Mapping[str, Input], revision: Revisi
 
     def states() -> dict[str, str]:
         texts = (text for key, value in options.items() for text in paths_in(declared[key], value))
-        files = [Folder.at(src.path) for text in texts for src in expand(text)]
+        files = [folder_at(src.path) for text in texts for src in expand(text)]
         stamps = {str(file): str(file.own_stamp()) for file in files}
         return stamps | {name: given.state() for name, given in inputs.items()}
 
@@ -62,7 +63,7 @@ def make(step: Step, place: Place, inputs: Mapping[str, Input], revision: Revisi
         return {"summary": summary_of(_store(step, arguments, options, revision)), "files": files}
     if step.file is None:
         return {"summary": summary_of(_store(step, arguments, options, revision))}
-    Destination(revision.shelf.folder, map(Folder.at, paths))  # which refuses an overlap
+    Destination(revision.shelf.folder, map(folder_at, paths))  # which refuses an overlap
     shown = {key: without_credentials(str(declared[key].parse(value))) for key, value in options.items()}
     if not revision.is_needed(f"{step.run} {__version__}", shown, before := states(), step.file):
         return {}

@@ -12,6 +12,7 @@ from skysift.pipeline.steps import CUBE
 from skysift.pipeline.updating import Make, Outcome, Terms, pending, update
 from skysift.pipeline.workflow import Workflow
 from skysift.store.folder import Folder
+from skysift.store.locations import folder_at
 from skysift.store.versions import Version, current
 
 
@@ -45,7 +46,7 @@ class Results:
 def run_steps(workflow: Workflow, tile: Tile | None, terms: Terms) -> Results:
     place, products, results = workflow.place(tile), workflow.products(tile), Results()
     if workflow.cube is not None:
-        cube = Folder.at(place.path(workflow.cube))
+        cube = folder_at(place.path(workflow.cube))
         with contextlib.suppress(OSError):  # which the first step that reads it will report
             cube = current(cube)  # if another workflow makes it, all steps read the same version
         results.inputs[CUBE] = Input(cube.path)

@@ -22,7 +22,8 @@ from skysift.pipeline.sequence import Results, run_steps
 from skysift.pipeline.steps import Step
 from skysift.pipeline.updating import Terms, pending
 from skysift.pipeline.workflow import Workflow
-from skysift.store.folder import Folder, without_credentials
+from skysift.store.folder import without_credentials
+from skysift.store.locations import folder_at
 from skysift.store.remote_folder import RemoteFolder
 from skysift.version import __version__
 
@@ -34,7 +35,7 @@ def find_tiles(workflow: Workflow) -> list[Tile]:
     matches: list[str] = []
     for pattern in workflow.tiles:
         found = _matches(os.path.expanduser(pattern).rstrip("/"), place.base)
-        if not (found := [match for match in found if not Folder.at(place.path(match)).holds(products)]):
+        if not (found := [match for match in found if not folder_at(place.path(match)).holds(products)]):
             problem = f"{without_credentials(pattern)} matches nothing. Paths are relative to this file."
             raise settings.error("tiles", problem)
         matches += sorted(found, key=natural_key)

@@ -13,6 +13,7 @@ from skysift.options import PathLike, path, whole
 from skysift.pipeline.places import PLACEHOLDER, Place, Tile, paths_in
 from skysift.pipeline.steps import CUBE, Step, check_placeholders, make_step, read_step, with_plain_keys
 from skysift.store.folder import Folder
+from skysift.store.locations import folder_at
 
 SOURCES = ("ingest", "bin", "simulate")
 KEEP = 3
@@ -39,8 +40,8 @@ class Workflow:
         first = PLACEHOLDER.search(self.output)
         if tile is None:
             text = posixpath.dirname(self.output[: first.start()]) if first else self.output
-            return Folder.at(self.place().path(text))
-        return Folder.at(self.place(tile).path(self.output)) if first else self.products() / TILES / tile.name
+            return folder_at(self.place().path(text))
+        return folder_at(self.place(tile).path(self.output)) if first else self.products() / TILES / tile.name
 
 
 def read_workflow(file: PathLike, cluster: str | None = None) -> Workflow:
@@ -114,7 +115,7 @@ def _check_paths(workflow: Workflow) -> None:
     if workflow.products().is_file():
         raise settings.error("output", f"{workflow.products()} is a file. Name a folder.")
     if workflow.cube and not PLACEHOLDER.search(workflow.cube):
-        cube = Folder.at(place.path(workflow.cube))
+        cube = folder_at(place.path(workflow.cube))
         if cube.is_file():
             raise settings.error(CUBE, f"{cube} is a file, not a Zarr store. For FITS, use `ingest:`.")
         if not cube.names():
@@ -124,7 +125,7 @@ def _check_paths(workflow: Workflow) -> None:
     for step in workflow.steps:
         for key, value in step.options.items():
             for text in paths_in(step.declared[key], value):
-                if PLACEHOLDER.search(text) or (key == "like" and Folder.at(place.path(text)).names()):
+                if PLACEHOLDER.search(text) or (key == "like" and folder_at(place.path(text)).names()):
                     continue
                 try:
                     expand(place.pattern(text))

@@ -24,7 +24,7 @@ from skysift.report.products import Product, open_products
 from skysift.report.scales import MASKED
 from skysift.report.sources import STAMP
 from skysift.report.viewer import data_uri, viewer_of
-from skysift.store.folder import Folder
+from skysift.store.locations import folder_at
 from skysift.version import __version__
 
 _TESTS = ("scan", "multiscale", "ts-map")
@@ -71,7 +71,7 @@ def make_report(
         with open(partial, "wb") as file:
             size = file.write(page.encode(errors="replace"))
     notes = [*viewer.notes, *(entry["text"] for entry in calibrations if "image" not in entry)]
-    return {"path": str(Folder.at(output)), "bytes": size, "findings": said, "notes": notes}
+    return {"path": str(folder_at(output)), "bytes": size, "findings": said, "notes": notes}
 
 
 def _calibrations(products: list[Product]) -> Iterator[dict[str, str]]:

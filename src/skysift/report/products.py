@@ -14,6 +14,7 @@ from skysift.errors import InputError
 from skysift.formats.source_files import read_table, table_format
 from skysift.report.pictures import is_cube
 from skysift.store.folder import Folder
+from skysift.store.locations import folder_at
 
 
 @dataclass(frozen=True, eq=False)
@@ -39,7 +40,7 @@ class Product:
 
 def open_products(stores: list[Any]) -> list[Product]:
     """Each is named by as much of the end of its path as tells it from the others."""
-    places = [Folder.at(store) if isinstance(store, str) else None for store in stores]
+    places = [folder_at(store) if isinstance(store, str) else None for store in stores]
     parts = [str(place).rstrip("/").split("/") for place in places if place]
     depth = next(
         (n for n in range(1, 9) if len({tuple(p[-n:]) for p in parts}) == len({*map(tuple, parts)})), 9

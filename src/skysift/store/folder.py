@@ -1,6 +1,5 @@
 """A folder of files, on disk or behind an fsspec URL. Keys are relative and use `/`."""
 
-import os
 import posixpath
 import re
 import socket
@@ -9,24 +8,12 @@ from collections.abc import Iterator
 from typing import IO
 
 from skysift.errors import OutputError
-from skysift.options import PathLike
 
 PARTIAL = ".partial"
 
 
 class Folder(ABC):
     path: str
-
-    @staticmethod
-    def at(location: PathLike) -> "Folder":
-        """The folder at a path or URL. A path is made absolute, since workers may start elsewhere."""
-        from skysift.store.local_folder import LocalFolder  # both import this module
-        from skysift.store.remote_folder import RemoteFolder
-
-        text = re.sub(r"^(file|local)://", "", os.fspath(location))
-        if "://" in text:
-            return RemoteFolder(text.rstrip("/"))
-        return LocalFolder(os.path.realpath(os.path.expanduser(text)))
 
     def __str__(self) -> str:
         return without_credentials(self.path)

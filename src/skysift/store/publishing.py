@@ -10,6 +10,7 @@ from skysift.store import manifest
 from skysift.store.claim import Claim
 from skysift.store.folder import Folder
 from skysift.store.local_folder import LocalFolder
+from skysift.store.locations import folder_at
 from skysift.store.manifest import EMPTIED, MANIFEST, PRIVATE, RECORDS, ROOT
 from skysift.store.remote_folder import RemoteFolder
 from skysift.store.verifying import audit
@@ -52,7 +53,7 @@ class Destination:
                     f"The disk that holds {self.folder} is full. Free some space and run the same command "
                     f"again: it resumes from {self.area}."
                 ) from error
-            place = Folder.at(error.filename) if isinstance(error.filename, str) else None
+            place = folder_at(error.filename) if isinstance(error.filename, str) else None
             if place and (self.area.holds(place) or place.holds(self.area) or place.path == self.folder.path):
                 raise OutputError(
                     f"{self.folder} cannot be written: {error.strerror} ({error.filename}). "

@@ -15,6 +15,7 @@ from skysift.store.checksum import is_sealed, unseal_json
 from skysift.store.folder import Folder
 from skysift.store.layout import Index
 from skysift.store.local_folder import LocalFolder
+from skysift.store.locations import folder_at
 from skysift.store.manifest import MANIFEST, PRIVATE, RECORDS, REMEDY, ROOT
 from skysift.store.reading import StoredArray, open_store
 from skysift.store.remote_folder import REQUESTS
@@ -28,7 +29,7 @@ def verify(store: Annotated[PathLike, Option("A Zarr store.", path, "STORE")]) -
     In a store that skysift did not write, a missing chunk is the fill value, and a chunk without a
     checksum can only be tested by decoding it.
     """
-    folder = versions.current(Folder.at(store))
+    folder = versions.current(folder_at(store))
     found = audit(folder)
     problem = f"{folder} has {len(found.faults):,} damaged or missing file(s). {REMEDY}"
     return {

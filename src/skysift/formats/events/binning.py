@@ -34,6 +34,7 @@ from skysift.sky.healpix import parse_frame
 from skysift.sky.image import ImageGeometry
 from skysift.store.arrays import Array, Cache
 from skysift.store.folder import Folder
+from skysift.store.locations import folder_at
 from skysift.store.publishing import Destination
 
 VERSION = 1
@@ -215,14 +216,14 @@ def _summing(files: list[ListedFile], rules: Rules, layout: MapGrid, output: Pat
     grid = tiled_grid({axis.name: axis.size for axis in layout.axes} | layout.geometry.sizes)
     if output is None:
         scratch = Scratch()
-        lists = ListFolder(Folder.at(os.path.dirname(scratch.new_path())), Numbering(grid), scratch)
+        lists = ListFolder(folder_at(os.path.dirname(scratch.new_path())), Numbering(grid), scratch)
     elif (revision := revising.active()) is not None:  # the lists outlast the run, to serve the next
         if revision.dry:
             raise Unforeseeable
         lists = ListFolder(revision.shelf.folder / ".events", Numbering(grid))
     else:  # beside the work folder, which is one for each set of files
-        lists = ListFolder(Destination(Folder.at(output), []).area / "events", Numbering(grid))
-    found = sort_events(files, rules, lists, None if output is None else Folder.at(output).path)
+        lists = ListFolder(Destination(folder_at(output), []).area / "events", Numbering(grid))
+    found = sort_events(files, rules, lists, None if output is None else folder_at(output).path)
     if len(found["clocks"]) > 1:
         (clock, file), (other_clock, other) = list(found["clocks"].items())[:2]
         raise InputError(

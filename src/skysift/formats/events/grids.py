@@ -26,6 +26,7 @@ from skysift.sky.geometry import geometry_of
 from skysift.sky.healpix import HealpixGeometry, check_nside, disc
 from skysift.sky.image import ImageGeometry, plain_wcs
 from skysift.store.folder import Folder
+from skysift.store.locations import folder_at
 from skysift.wording import show_sizes
 
 MOST_VOXELS = 10**12
@@ -139,7 +140,7 @@ def _healpix(center: Any, width: Any, nside: int, frame: str) -> HealpixGeometry
 
 def grid_like(like: xr.Dataset | PathLike, frame: str | None) -> tuple[MapGrid, tuple[Folder, ...]]:
     """The grid of a Dataset, a store or a FITS map, and where that lies."""
-    if isinstance(like, xr.Dataset) or any(Folder.at(like).stamp(key) for key in ("zarr.json", ".zgroup")):
+    if isinstance(like, xr.Dataset) or any(folder_at(like).stamp(key) for key in ("zarr.json", ".zgroup")):
         source = Source.of(like)
         layout, origins = _of_cube(source), source.origins
     else:
@@ -187,7 +188,7 @@ def _of_file(text: str, frame: str | None) -> tuple[MapGrid, tuple[Folder, ...]]
         raise type(error)(str(error).replace("--counts", "--like")) from None
     finally:
         reader.scratch.close()
-    return MapGrid(found.label, found.geometry, found.axes, found.band), (Folder.at(src.path),)
+    return MapGrid(found.label, found.geometry, found.axes, found.band), (folder_at(src.path),)
 
 
 def _not_on_sky(label: str) -> InputError:

@@ -28,8 +28,8 @@ from skysift.formats.naming import Src
 from skysift.kernels.voxels import pack
 from skysift.store.arrays import Array, Cache, Region
 from skysift.store.checksum import digest, is_sealed, seal_json, unseal_json
-from skysift.store.folder import Folder
 from skysift.store.local_folder import LocalFolder
+from skysift.store.locations import folder_at
 
 LIST_LENGTH = 1 << 22
 SMALLEST_PART, LARGEST_PART = 48 << 20, 384 << 20  # bytes of a file that one block reads
@@ -40,12 +40,12 @@ class ListedFile(Array):
     """An input as a job knows it: where it is and whether it has changed. Only a task opens it."""
 
     def __init__(self, src: Src) -> None:
-        self.hdu, self.location = src.hdu, Folder.at(src.path)
+        self.hdu, self.location = src.hdu, folder_at(src.path)
         self.path, self.label = self.location.path, str(src)
         self.listed = self.identity()
 
     def identity(self) -> str:
-        return f"{self.hdu} {Folder.at(self.path).own_stamp()}"
+        return f"{self.hdu} {folder_at(self.path).own_stamp()}"
 
     def read(self, region: Region, cache: Cache) -> Any:
         raise TypeError(f"{self.label} is a table, which has no regions")
