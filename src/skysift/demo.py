@@ -12,7 +12,7 @@ from matplotlib.figure import Figure
 from skysift.analysis.detect import detect
 from skysift.analysis.multiscale import multiscale
 from skysift.analysis.scan import scan
-from skysift.formats.single_file import writing_file
+from skysift.formats.single_file import claimed_file
 from skysift.options import Option, PathLike, checked, path
 from skysift.report.page import make_report
 from skysift.report.plotting import plot
@@ -95,5 +95,5 @@ def _save_picture(pixels: xr.Dataset, structure: xr.Dataset, sources: Table, fil
     plot(structure, limit=0.6, ax=right)
     left.set_title("scan and detect: the point sources that the model lacks", size=11)
     right.set_title("multiscale: also two bubbles, too faint for any one pixel", size=11)
-    with writing_file(file, overwrite=True) as partial:
-        figure.savefig(partial, dpi=110, metadata={"Comment": "creator: skysift"})
+    with claimed_file(file, "picture", overwrite=True) as out, out.writing() as partial:
+        figure.savefig(partial, format="png", dpi=110, metadata={"Comment": "creator: skysift"})

@@ -1,7 +1,6 @@
 """From significance to sources: one row for each peak, by aperture or by TS."""
 
 import math
-import os
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Annotated, Any
@@ -21,11 +20,11 @@ from skysift.blocks.nearby.choosing import for_discs
 from skysift.blocks.nearby.patch import NearbyPass
 from skysift.blocks.passes import Maps, Summary
 from skysift.blocks.source import CubeArgument
-from skysift.blocks.study import study_of
+from skysift.blocks.study import Study, study_of
 from skysift.errors import InputError, OptionError
 from skysift.formats import catalogues, source_files
 from skysift.formats.psf import Psf
-from skysift.formats.single_file import check_replaceable
+from skysift.formats.single_file import claimed_file
 from skysift.kernels.pixels import Pixels
 from skysift.kernels.poisson import log_tail
 from skysift.kernels.types import Floats
@@ -42,7 +41,7 @@ from skysift.options import (
     checked,
     number,
 )
-from skysift.sky.geometry import sky_of
+from skysift.sky.geometry import Geometry, sky_of
 from skysift.sky.image import ImageGeometry
 from skysift.sky.lengths import Length, length
 from skysift.sky.scales import in_degrees, map_geometry
@@ -103,9 +102,30 @@ def detect(
     if match is not None:
         sky_of(study.coords)  # which refuses a cube with no sky
         known = catalogues.read_known(match)
-    if output is not None:
-        check_replaceable(output, overwrite, [*study.source.origins, *catalogues.origin(match)])
+    settings = radius, psf, alpha, correction, min_ts, separation, index
+    if output is None:
+        return _search(study, geometry, known, *settings)[0]
+    with claimed_file(
+        output, "sources", overwrite, [*study.source.origins, *catalogues.origin(match)]
+    ) as out:
+        table, separation = _search(study, geometry, known, *settings)
+        source_files.write(table, out, separation * 0.5, geometry)
+    return table
 
+
+def _search(
+    study: Study,
+    geometry: Geometry,
+    known: Any,
+    radius: Any,
+    psf: Any,
+    alpha: float,
+    correction: str,
+    min_ts: float,
+    separation: Any,
+    index: float,
+) -> tuple[Table, Length]:
+    """Return the sources, and the least distance between two of them."""
     step: _Apertures | _Fits
     if psf is None:
         if isinstance(geometry, ImageGeometry) and radius.in_pixels and geometry.has_rim():
@@ -133,9 +153,7 @@ def detect(
         catalogues.add_matches(table, known)
     counted = {"sources": len(table), "tested": found["tested"], "expected_false": found["tested"] * chance}
     table.meta["summary"] = {**counted, **threshold, "separation": str(search.separation)}
-    if output is not None:
-        source_files.write(table, os.fspath(output), overwrite, search.separation * 0.5, geometry)
-    return table
+    return table, search.separation
 
 
 def _merge(total: Summary, part: Summary) -> Summary:

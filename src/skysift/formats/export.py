@@ -1,10 +1,7 @@
 """A cube or a result as one FITS file, written block by block."""
 
 import dataclasses
-import gzip
 import math
-import os
-import shutil
 from typing import Annotated, Any
 
 import dask
@@ -19,7 +16,7 @@ from skysift.blocks.source import CubeLike, Source
 from skysift.errors import InputError
 from skysift.formats.axes import Axis
 from skysift.formats.export_data import WriteMap
-from skysift.formats.single_file import writing_file
+from skysift.formats.single_file import claimed_file
 from skysift.options import Option, Overwrite, PathLike, checked, path
 from skysift.sky.geometry import geometry_of
 from skysift.sky.healpix import HealpixGeometry
@@ -62,10 +59,10 @@ def to_fits(
     first = [name for name in ("counts", "signed_logp", "ts") if name in arrays]
     tables: dict[tuple[str, ...], fits.BinTableHDU] = {}
     names = []
-    with writing_file(output, overwrite, source.origins) as partial:
+    with claimed_file(output, "maps", overwrite, source.origins) as out, out.writing() as partial:
         with open(partial, "wb") as file:
             if healpix:
-                file.write(_stamped(fits.PrimaryHDU().header, source).tostring().encode())
+                file.write(_stamped(fits.PrimaryHDU().header, source, out.seal).tostring().encode())
             for name in dict.fromkeys([*first, *arrays]):
                 array = arrays[name]
                 if schema.is_variable(name):  # FITS does not broadcast
@@ -92,11 +89,9 @@ def to_fits(
                     header["BUNIT"] = in_ascii(units)
                 _state_period(header, source.coords)
                 _link_bands(header, {d: n for d, n in sizes.items() if d not in sky}, source.coords, tables)
-                _append(file, header if file.tell() else _stamped(header, source), step)
+                _append(file, header if file.tell() else _stamped(header, source, out.seal), step)
         for table in tables.values():
             fits.append(partial, table.data, table.header, verify=False)
-        if os.fspath(output).lower().endswith((".gz", ".ftz")):
-            _compress(partial)
     return {"hdus": [*names, *(table.name for table in tables.values())]}
 
 
@@ -183,16 +178,10 @@ def _state_period(header: fits.Header, coords: xr.Dataset) -> None:
         header.update(clock, TSTART=epoch.low[0], TSTOP=epoch.high[0], TIMEUNIT=in_ascii(epoch.units))
 
 
-def _stamped(header: fits.Header, source: Source) -> fits.Header:
+def _stamped(header: fits.Header, source: Source, seal: str) -> fits.Header:
     header["CREATOR"] = f"{CREATOR} {__version__}"
+    header["SEAL"] = seal
     for key in ("command", "options", "input"):
         if value := source.attrs.get(f"skysift_{key}"):
             header.add_history(in_ascii(f"{key}: {value}")[:2000])
     return header
-
-
-def _compress(path: str) -> None:
-    with open(path, "rb") as plain:
-        os.remove(path)
-        with open(path, "wb") as file, gzip.GzipFile("", "wb", 4, file, mtime=0) as packed:
-            shutil.copyfileobj(plain, packed, 1 << 20)

@@ -9,7 +9,7 @@ from typing import Any
 from astropy.table import Table
 
 from skysift.errors import InputError, NotFoundError
-from skysift.formats.single_file import writing_file
+from skysift.formats.single_file import OutputFile
 from skysift.options import path
 from skysift.sky.geometry import Geometry
 from skysift.sky.lengths import Length
@@ -38,25 +38,24 @@ def table_format(name: str) -> str | None:
     return next((form for ending, form in FORMATS.items() if name.lower().endswith(ending)), None)
 
 
-def write(table: Table, output: str, overwrite: bool, size: Length, geometry: Geometry) -> None:
+def write(table: Table, out: OutputFile, size: Length, geometry: Geometry) -> None:
     """`size` is the radius of a ds9 region."""
-    form, creator, summary = table_format(output), f"{CREATOR} {__version__}", table.meta["summary"]
+    form, creator, summary = table_format(out.name), f"{CREATOR} {__version__}", table.meta["summary"]
     table = table.copy()
-    with writing_file(output, overwrite) as partial, warnings.catch_warnings(action="ignore"):
+    with out.writing() as partial, warnings.catch_warnings(action="ignore"):
         if form == "ds9":
             with open(partial, "w", encoding="utf-8") as file:
-                file.write(
-                    "# Region file format: DS9 version 4.1\n# creator: "
-                    f"{creator}\n{_regions(table, size, geometry)}"
-                )
+                file.write(f"# Region file format: DS9 version 4.1\n# creator: {creator}, seal: {out.seal}\n")
+                file.write(_regions(table, size, geometry))
         elif form == "votable":
             from astropy.io.votable import from_table, tree
 
             document = from_table(table)
             document.infos.append(tree.Info(name="creator", value=creator))
+            document.infos.append(tree.Info(name="seal", value=out.seal))
             document.to_xml(partial)
         else:
-            table.meta = {"creator": creator, "summary": summary}
+            table.meta = {"creator": creator, "seal": out.seal, "summary": summary}  # CSV keeps none of it
             for column in (column for column in table.itercols() if column.dtype.kind == "U"):
                 if form == "fits":
                     table[column.name] = [in_ascii(text) for text in column] or column
@@ -65,7 +64,12 @@ def write(table: Table, output: str, overwrite: bool, size: Length, geometry: Ge
                         re.sub(r"^(?=[=@]|[+-](?![\d. ]*$))", "'", text) for text in column
                     ] or column
             if form == "fits":
-                table.meta = {"EXTNAME": "SOURCES", "CREATOR": creator, "SUMMARY": json.dumps(summary)}
+                table.meta = {
+                    "EXTNAME": "SOURCES",
+                    "CREATOR": creator,
+                    "SEAL": out.seal,
+                    "SUMMARY": json.dumps(summary),
+                }
             table.write(partial, format=form)
 
 

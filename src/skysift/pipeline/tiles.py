@@ -16,6 +16,7 @@ from skysift.blocks.scheduling import active_client
 from skysift.blocks.turns import taking_turns
 from skysift.errors import DamageError
 from skysift.formats.naming import natural_key
+from skysift.formats.single_file import claimed_file
 from skysift.pipeline.making import empty_draft, geometry_at, table_facts
 from skysift.pipeline.places import Tile
 from skysift.pipeline.sequence import Results, run_steps
@@ -105,7 +106,8 @@ def _merge(step: Step, done: Mapping[str, Results], missing: list[str], revision
     table.meta["summary"]["missing_tiles"] = missing
     geometry = geometry_at(next(iter(done.values())).inputs[step.inputs[0]].path)
     size = Length(table.meta["within"] / 2, not geometry.on_sky)
-    source_files.write(table, (empty_draft(revision) / str(step.file)).path, False, size, geometry)
+    with claimed_file((empty_draft(revision) / str(step.file)).path, "sources", overwrite=False) as out:
+        source_files.write(table, out, size, geometry)
     return table_facts(table, revision)
 
 

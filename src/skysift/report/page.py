@@ -14,7 +14,7 @@ from astropy.table import Table
 from matplotlib.figure import Figure
 
 from skysift.errors import InputError
-from skysift.formats.single_file import writing_file
+from skysift.formats.single_file import claimed_file
 from skysift.options import Option, Overwrite, PathLike, checked, path
 from skysift.report import calibration_plot, tables
 from skysift.report.calibration import calibrate, origin_of
@@ -56,9 +56,10 @@ def make_report(
     """
     products = open_products(stores)
     inputs = [product.location for product in products if product.location]
-    with writing_file(output, overwrite, inputs) as partial:
+    with claimed_file(output, "report", overwrite, inputs) as out:
         said, viewer, calibrations = findings(products), viewer_of(products), list(_calibrations(products))
         page = _rendered(
+            seal=out.seal,
             findings=said,
             warnings=list(dict.fromkeys(text for p in products for text in p.summary.get("warnings", ()))),
             viewer=viewer,
@@ -68,7 +69,7 @@ def make_report(
             fits=[(p.name, tables.fit_table(p)) for p in products if p.command == "fit" and p.summary],
             provenance=[(product.name, tables.provenance(product)) for product in products],
         )
-        with open(partial, "wb") as file:
+        with out.writing() as partial, open(partial, "wb") as file:
             size = file.write(page.encode(errors="replace"))
     notes = [*viewer.notes, *(entry["text"] for entry in calibrations if "image" not in entry)]
     return {"path": str(folder_at(output)), "bytes": size, "findings": said, "notes": notes}

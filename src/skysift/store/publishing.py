@@ -103,6 +103,9 @@ class Destination:
             )
         return True
 
+    def confirm_claim(self) -> None:
+        self._claim.confirm()
+
     def work(self, recipe: str) -> Folder:
         return self.area / recipe
 
