@@ -4,7 +4,7 @@ import contextlib
 import json
 from typing import Annotated, Any
 
-from skysift.blocks.source import Source
+from skysift.blocks.source import open_source
 from skysift.errors import InputError
 from skysift.options import Option, PathLike, checked, path
 from skysift.sky.geometry import geometry_of
@@ -15,7 +15,7 @@ from skysift.store.reading import StoredArray
 @checked
 def info(store: Annotated[PathLike, Option("A cube or a result.", path, "STORE")]) -> dict[str, Any]:
     """Describe a store: its variables, bands, sky, and the run that made it."""
-    source = Source.of(store)
+    source = open_source(store)
     coords, geometry = source.coords, None
     with contextlib.suppress(InputError):  # an uneven selection has no WCS
         geometry = geometry_of(coords)

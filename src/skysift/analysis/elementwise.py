@@ -11,7 +11,9 @@ from skysift import schema
 from skysift.blocks.arrays import unmasked
 from skysift.errors import InputError
 from skysift.kernels.pixels import BadPixel
+from skysift.sky.consistency import check_one_sky
 from skysift.store.decoding import Decoder
+from skysift.store.fill_values import with_true_blanks
 
 LABEL = "The input"
 
@@ -29,7 +31,7 @@ def elementwise(function: Callable[..., Any], *arguments: Any) -> Any:
     dims = list(dict.fromkeys(str(dim) for argument in labelled for dim in argument.dims))
     if any(np.ndim(argument) > len(dims) for argument in arguments):
         raise InputError("An array without labels has more axes than the DataArray beside it. Label both.")
-    decoders = [Decoder.of(a.attrs, a.encoding) if isinstance(a, xr.DataArray) else None for a in arguments]
+    decoders = [_decoder(a) if isinstance(a, xr.DataArray) else None for a in arguments]
 
     def decoded(*values: Any) -> Any:
         *arrays, origin = values
@@ -42,7 +44,13 @@ def elementwise(function: Callable[..., Any], *arguments: Any) -> Any:
     )
 
 
+def _decoder(values: xr.DataArray) -> Decoder:
+    variable = with_true_blanks(str(values.name or "An argument"), values.variable)
+    return Decoder.of(variable.attrs, variable.encoding)
+
+
 def aligned(*arguments: xr.DataArray) -> tuple[xr.DataArray, ...]:
+    check_one_sky(LABEL, *arguments)
     try:
         return xr.align(*arguments, join="exact", copy=False)
     except ValueError as error:

@@ -74,6 +74,7 @@ def exclusion_map(exclusion: Any, source: Source, ordering: str | None) -> Array
             )
         exclusion = xr.DataArray(values, dims=counts.dims[-values.ndim :])
     schema.check_variable(source.label, "exclude", exclusion.sizes, exclusion.dtype, counts.sizes)
+    source.check_sky(exclusion)
     try:
         xr.align(exclusion, source.coords, join="exact", copy=False)
     except ValueError:

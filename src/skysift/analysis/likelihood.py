@@ -19,6 +19,7 @@ from skysift.blocks.source import Source
 from skysift.kernels.likelihood import negative_log_likelihood
 from skysift.kernels.pixels import Pixels
 from skysift.options import Option, checked, flag, number
+from skysift.sky.consistency import check_one_sky
 
 
 @checked
@@ -68,6 +69,7 @@ def _labelled(counts: Any, model: Any) -> xr.Dataset:
         for a in (counts, model)
     ]
     check_real(pair)
+    check_one_sky(LABEL, *(a for a in pair if isinstance(a, xr.DataArray)))
     named = next((a.dims for a in pair if isinstance(a, xr.DataArray)), ())
     dims = [*(f"axis {axis}" for axis in range(max(a.ndim for a in pair) - len(named))), *named]
 

@@ -1,5 +1,6 @@
 """A job turns passes into a result: lazily, or stored with its provenance, resumed and published whole."""
 
+import dataclasses
 import json
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -15,6 +16,7 @@ from skysift.blocks.source import Source
 from skysift.blocks.stored import BEGUN
 from skysift.errors import InputError, SkysiftError
 from skysift.options import PathLike
+from skysift.sky.marker import marked_attrs, marked_coords, marked_dataset
 from skysift.store import writing
 from skysift.store.arrays import Array
 from skysift.store.checksum import digest
@@ -90,7 +92,7 @@ class Job:
     def _lazily(self, plan: Plan) -> xr.Dataset:
         results = [lazy.maps_of(step, self.name) for step in plan(Driver(self.name))]
         variables = {name: variable for maps, _ in results for name, variable in maps.items()}
-        result = xr.Dataset(variables, self.coords.coords, self._attrs())
+        result = marked_dataset(variables, self.coords, self._attrs())
         summaries.attach(result, [summary for _, summary in results])
         return result
 
@@ -103,8 +105,12 @@ class Job:
             summary |= step.describe(driver.write(step))
             sizes |= step.grid.sizes
             for name, variable in step.maps.items():
+                marked = marked_attrs(variable.attrs, step.grid.dims, self.coords)
                 variables[name] = writing.describe_variable(
-                    variable, step.grid.sizes, step.grid.block_shape, self.coords.variables
+                    dataclasses.replace(variable, attrs=marked),
+                    step.grid.sizes,
+                    step.grid.block_shape,
+                    self.coords.variables,
                 )
         for leaf, before in zip(self._leaves(), identity, strict=True):
             if leaf.location is not None and leaf.identity() != before:
@@ -113,7 +119,7 @@ class Job:
         attrs = self._attrs() | {"skysift_input": json.dumps(provenance)} | summaries.as_attrs(summary, sizes)
         if revising.active() is None:  # a workflow keeps staged maps for its next run
             (work / STAGES).clear()
-        writing.finish(work, recipe, variables, self.coords, attrs)
+        writing.finish(work, recipe, variables, marked_coords(self.coords), attrs)
         work.remove(BEGUN)
 
     def _leaves(self) -> list[Array]:

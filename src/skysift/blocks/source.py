@@ -16,9 +16,12 @@ from skysift import schema
 from skysift.blocks.arrays import DaskArray, MemoryArray, Sum, on_bands
 from skysift.errors import InputError, OptionError
 from skysift.options import Option, PathLike
+from skysift.sky.consistency import check_one_sky
+from skysift.sky.marker import SKY, marked_dataset
 from skysift.store.arrays import Array, Cache
 from skysift.store.coords import read_coordinate
 from skysift.store.decoding import Decoder, plain_attrs
+from skysift.store.fill_values import with_true_blanks
 from skysift.store.folder import Folder
 from skysift.store.locations import folder_at
 from skysift.store.reading import StoredArray, open_store
@@ -42,14 +45,24 @@ class Source:
     def of(cube: "CubeLike | Source") -> "Source":
         if isinstance(cube, Source):
             return cube
-        if isinstance(cube, xr.Dataset):
-            return _from_dataset(cube)
-        if isinstance(cube, str | os.PathLike):
-            return _from_store(folder_at(cube))
-        raise InputError(
-            f"A cube is an xarray.Dataset or the path of a Zarr store, not a {type(cube).__name__}. "
-            "Build one with xr.Dataset({'counts': ..., 'model': ...})."
-        )
+        if not isinstance(cube, xr.Dataset | str | os.PathLike):
+            raise InputError(
+                f"A cube is an xarray.Dataset or the path of a Zarr store, not a {type(cube).__name__}. "
+                "Build one with xr.Dataset({'counts': ..., 'model': ...})."
+            )
+        source = _from_dataset(cube) if isinstance(cube, xr.Dataset) else open_source(cube)
+        source.check_sky()
+        if SKY in source.coords and source.coords[SKY].ndim:  # `xarray.concat` met one sky in two spellings
+            sky = source.coords[SKY].variable
+            coords = source.coords.assign_coords({SKY: sky[(0,) * sky.ndim]})
+            return dataclasses.replace(source, coords=coords)
+        return source
+
+    def check_sky(self, *others: xr.DataArray) -> None:
+        """Refuse variables, or other arrays that are to be used with them, of different skies."""
+        spatial = [name for name, array in self.arrays.items() if set(array.dims) & set(schema.SPATIAL)]
+        maps = {name: self.variable_attrs.get(name, {}) for name in spatial}
+        check_one_sky(self.label, self.coords, *others, maps=maps)
 
     @property
     def sizes(self) -> dict[str, int]:
@@ -96,7 +109,7 @@ class Source:
     def dataset(self) -> xr.Dataset:
         """A store's arrays, read on demand."""
         variables = {name: _lazy(array, self.variable_attrs[name]) for name, array in self.arrays.items()}
-        dataset = xr.Dataset(variables, self.coords.coords, self.attrs)
+        dataset = marked_dataset(variables, self.coords, self.attrs)
         dataset.encoding["source"] = self.label
         return dataset
 
@@ -107,7 +120,7 @@ def open_cube(path: PathLike) -> xr.Dataset:
     Unlike `xarray.open_zarr`, this reads a fill value of 0 as data, and raises on a damaged or
     missing chunk of a store that skysift wrote. Values are checked by the analysis that reads them.
     """
-    source = _from_store(folder_at(path))
+    source = open_source(path)
     if "counts" in source.arrays:
         check_structure(source)
     elif "skysift_format" not in source.attrs:
@@ -142,8 +155,9 @@ def missing_variable(source: Source, name: str) -> InputError:
     )
 
 
-def _from_store(folder: Folder) -> Source:
-    store = open_store(folder)
+def open_source(path: PathLike) -> Source:
+    """A store as it is, without the checks that an analysis needs."""
+    store = open_store(folder_at(path))
     folder = store.folder  # of a workflow's product, the newest version
     all_attrs = [store.attrs, *(array.layout.attrs for array in store.arrays.values())]
     named = {name for attrs in all_attrs for name in str(attrs.get("coordinates", "")).split()}
@@ -168,7 +182,10 @@ def _from_dataset(cube: xr.Dataset) -> Source:
     cube = cube.reset_coords(
         [name for name in cube.coords if schema.is_variable(name) and name not in cube.indexes]
     )
-    variables = {str(name): cube.variables[name] for name in cube.data_vars}
+    where = cube.encoding.get("source")
+    variables = {
+        str(name): with_true_blanks(str(name), cube.variables[name], where) for name in cube.data_vars
+    }
     arrays = {
         name: _array(variable) for name, variable in variables.items() if variable.dtype.kind not in "mMSUT"
     }
@@ -181,7 +198,7 @@ def _from_dataset(cube: xr.Dataset) -> Source:
                 variable.encoding.get("dtype") if plain else variable.dtype
             )
             coords = coords.assign_coords({name: (variable.dims, values, variable.attrs)})
-    origins = [folder_at(where) for where in [cube.encoding.get("source")] if isinstance(where, str)]
+    origins = [folder_at(where)] if isinstance(where, str) else []
     origins += [array.location for array in arrays.values() if array.location]
     attrs = {name: plain_attrs(variable.attrs) for name, variable in variables.items()}
     return Source("the cube", arrays, coords, dict(cube.attrs), attrs, tuple(origins))

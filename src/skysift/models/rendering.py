@@ -20,6 +20,7 @@ from skysift.models.observation import Observation, observe
 from skysift.models.terms import terms
 from skysift.options import items, whole
 from skysift.schema import COMPONENT, VARIABLES, Variable
+from skysift.sky.marker import marked_dataset
 from skysift.store.arrays import Array, Cache
 
 
@@ -68,7 +69,7 @@ class Draw(ModelPass):
 def drawn(observation: Observation, coords: xr.Dataset, values: Mapping[str, Values]) -> xr.DataArray:
     """The sum of the components, lazy unless the cube is in memory."""
     maps, _ = lazy.maps_of(Draw(observation.grid(), observation, values, "float64", False), "model")
-    return xr.Dataset(maps, coords.coords)["model"]
+    return marked_dataset(maps, coords)["model"]
 
 
 def render(component: Component, like: Any, psf: Any) -> Any:

@@ -13,7 +13,7 @@ from skysift.errors import InputError, OptionError
 from skysift.sky.geometry import sky_of
 from skysift.sky.healpix import HealpixGeometry, disc
 from skysift.sky.image import ImageGeometry, move_reference
-from skysift.sky.marker import SKY
+from skysift.sky.marker import SKY, marked_dataset, without_marks
 from skysift.sky.sphere import to_pixel
 
 
@@ -63,7 +63,11 @@ def _box(cube: xr.Dataset, geometry: ImageGeometry, place: Any, height: float, w
     if inside or not wraps or not move_reference(parent, numbers[len(numbers) // 2]):
         return part.isel(x=slice(max(columns.start, 0), max(columns.stop, 0)))
     moved = ImageGeometry.of(parent, (0, 0)).coords()[SKY]
-    return part.isel(x=np.asarray(columns) % across).assign_coords({"x": numbers, SKY: moved})
+    part = part.isel(x=np.asarray(columns) % across).assign_coords({"x": numbers, SKY: moved})
+    variables = {str(name): without_marks(values.variable) for name, values in part.data_vars.items()}
+    moved_part = marked_dataset(variables, part.coords.to_dataset(), part.attrs)
+    moved_part.encoding = part.encoding
+    return moved_part
 
 
 def _degrees(size: Any) -> tuple[float, float]:

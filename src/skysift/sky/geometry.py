@@ -7,6 +7,7 @@ import pandas as pd
 import xarray as xr
 
 from skysift.errors import InputError
+from skysift.sky.consistency import check_one_sky
 from skysift.sky.healpix import HealpixGeometry, check_nside
 from skysift.sky.image import ImageGeometry
 from skysift.sky.marker import SKY
@@ -16,6 +17,7 @@ Geometry = ImageGeometry | HealpixGeometry
 
 def geometry_of(cube: xr.Dataset) -> Geometry | None:
     """The geometry, or None if the cube carries none."""
+    check_one_sky("The cube", cube)
     attrs = cube[SKY].attrs if SKY in cube.coords else {}
     if "nside" in attrs and "cell" in cube.coords:
         cells = evenly_spaced(cube, "cell")

@@ -13,6 +13,7 @@ from skysift.analysis.distribution.space import Space
 from skysift.blocks.arrays import MemoryArray, Sum
 from skysift.blocks.source import Source, check_structure, missing_variable
 from skysift.errors import InputError
+from skysift.sky.consistency import check_one_sky
 from skysift.store.arrays import Array
 
 Edges = Mapping[str, ArrayLike] | None
@@ -35,6 +36,7 @@ def factor_of(name: str, values: Any, kind: Kind = "amount") -> Factor:
 
 def from_array(name: str, values: xr.DataArray, kind: Kind, edges: Edges) -> tuple[Mass, Space]:
     factor = factor_of(name, values, kind)
+    check_one_sky(_LABEL, values)
     space = Space.of(_LABEL, factor.array.sizes, values.coords.to_dataset(), edges)
     return Mass.of(_LABEL, space.sizes, (factor,)), space
 

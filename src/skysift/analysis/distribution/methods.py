@@ -20,6 +20,7 @@ from skysift.blocks import lazy
 from skysift.blocks.source import CubeLike, Source
 from skysift.errors import InputError, OptionError
 from skysift.options import items
+from skysift.sky.marker import marked_dataset
 from skysift.wording import show_sizes
 
 Dim = str | Sequence[str]
@@ -279,7 +280,7 @@ class Distribution:
         conditions = self._space.named(given)
         self._space.check_roles(tally.dims, conditions)
         maps, _ = lazy.maps_of(statistics_pass(self._mass, tally, conditions), "moments")
-        return xr.Dataset(maps, self._space.coords_of(conditions).coords)
+        return marked_dataset(maps, self._space.coords_of(conditions))
 
     def _stacked(self, dim: Dim, one: Callable[[str], xr.DataArray], along: str = "variable") -> xr.DataArray:
         dims = self._variables(self._space.named(dim))

@@ -13,6 +13,7 @@ from skysift.analysis.distribution.bins import Bins, bins_of, is_labelled
 from skysift.errors import InputError, OptionError
 from skysift.kernels.types import Floats
 from skysift.options import items
+from skysift.sky.consistency import check_one_sky
 from skysift.wording import show_sizes
 
 Dims = str | Sequence[str] | None
@@ -85,6 +86,7 @@ class Space:
                 f"The grid of {name} {show_sizes(sizes)} is not part of that of {self.label} "
                 f"{show_sizes(self.sizes)}. Give them the same dimension names and lengths."
             )
+        check_one_sky(self.label, self.coords, coords)
         for dim in sizes:
             if (
                 dim in coords.variables

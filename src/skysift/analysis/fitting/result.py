@@ -20,6 +20,7 @@ from skysift.blocks.source import Source
 from skysift.errors import InputError, OptionError
 from skysift.models.observation import Observation
 from skysift.models.rendering import drawn
+from skysift.sky.marker import marked_dataset
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -109,7 +110,7 @@ class FitResult:
         """The counts with the fitted model and its components, ready for `scan`."""
         steps = cube_passes(self._whole, self._source, state_of(self._summary), {}, None)
         maps = {name: values for step in steps for name, values in lazy.maps_of(step, "fit")[0].items()}
-        return xr.Dataset(maps, self._coords.coords)
+        return marked_dataset(maps, self._coords)
 
     def intervals(
         self, names: str | Sequence[str] | None = None, sigma: float = 1.0
