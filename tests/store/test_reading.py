@@ -175,18 +175,66 @@ def test_a_checksum_at_the_start_of_a_chunk_is_checked_there(tmp_path):
     same_scan(save(cube, tmp_path / "cube.zarr", zarr_format=2, encoding=encoding), cube)
 
 
+def edit(metadata, change):
+    metadata.write_text(json.dumps(json.loads(metadata.read_text()) | change))
+
+
+def key_encoding(name, **settings):
+    return {"chunk_key_encoding": {"name": name, "configuration": settings}}
+
+
 @pytest.mark.parametrize(
-    ("version", "file", "change", "cause"),
+    ("version", "change", "cause"),
     [
-        (2, ".zarray", {"filters": [{"id": "pickle"}]}, "pickled chunks"),
-        (3, "zarr.json", {"chunk_grid": {"name": "rectilinear"}}, "a rectilinear grid"),
+        (2, {"filters": [{"id": "pickle"}]}, "pickled chunks"),
+        (2, {"compressor": {"id": "squeeze"}}, "the codec .*squeeze"),
+        (2, {"dimension_separator": "_"}, "the separator '_'"),
+        (3, {"chunk_grid": {"name": "rectilinear"}}, "a rectilinear grid"),
+        (3, {"chunk_grid": {"name": "regular", "configuration": {"origin": [1]}}}, "a grid .* 'origin'"),
+        (3, key_encoding("fanout"), "the chunk key encoding 'fanout'"),
+        (3, key_encoding("default", suffix=".bin"), "a chunk key encoding .* 'suffix'"),
+        (3, key_encoding("default", separator="_"), "the separator '_'"),
+        (3, {"storage_transformers": [{"name": "manifest"}]}, "the storage transformer 'manifest'"),
+        (3, {"offset": {"must_understand": True}}, "the extension field 'offset'"),
+        (3, {"offset": 4}, "the extension field 'offset'"),
+        (3, {"codecs": [{"name": "bytes"}, {"name": "squeeze"}]}, "an encoding .*squeeze"),
+        (3, {"zarr_format": 4}, "Zarr format 4"),
     ],
 )
-def test_a_valid_store_that_is_not_read_is_not_called_damaged(version, file, change, cause, tmp_path):
-    metadata = save(make_cube(), tmp_path / "cube.zarr", zarr_format=version) / "counts" / file
-    metadata.write_text(json.dumps(json.loads(metadata.read_text()) | change))
-    with pytest.raises(skysift.InputError, match=f"counts has {cause}"):
-        skysift.open_cube(tmp_path / "cube.zarr")
+def test_a_valid_store_that_is_not_read_is_neither_empty_nor_damaged(version, change, cause, tmp_path):
+    place = save(make_cube(), tmp_path / "cube.zarr", zarr_format=version)
+    edit(place / "counts" / {2: ".zarray", 3: "zarr.json"}[version], change)
+    for read in (lambda place: skysift.scan(place).compute(), skysift.verify):
+        with pytest.raises(skysift.InputError, match=f"counts has {cause}"):
+            read(place)
+
+
+@pytest.mark.parametrize(("node", "name"), [(".", "its group"), ("residual", "residual")])
+def test_an_extension_that_was_added_to_a_store_of_ours_is_refused(node, name, tmp_path):
+    skysift.scan(make_cube(), output=tmp_path / "out.zarr")
+    edit(tmp_path / "out.zarr" / node / "zarr.json", {"links": {"must_understand": True}})
+    for read in (skysift.open_cube, skysift.verify):
+        with pytest.raises(skysift.InputError, match=f"{name} has the extension field 'links'"):
+            read(tmp_path / "out.zarr")
+
+
+def test_optional_extensions_and_names_that_stand_alone_are_read(tmp_path):
+    place, optional = save(cube := make_cube(), tmp_path / "cube.zarr"), {"must_understand": False}
+    edit(place / "zarr.json", {"note": optional})
+    edit(place / "counts/zarr.json", {"note": optional, "chunk_key_encoding": "default"})
+    same_scan(place, cube)
+
+
+def test_chunks_in_folders_that_the_metadata_omits_are_refused(tmp_path):
+    cube, group = make_cube(), zarr.create_group(place := tmp_path / "cube.zarr", zarr_format=2)
+    for name, separator in (("counts", "/"), ("model", ".")):
+        keys = {"name": "v2", "separator": separator}
+        group.create_array(name, data=cube[name].values, chunk_key_encoding=keys)
+    edit(place / "model/.zarray", {"dimension_separator": None})
+    same_scan(place, cube)
+    edit(place / "counts/.zarray", {"dimension_separator": None})
+    with pytest.raises(skysift.InputError, match="counts keeps its chunks in folders"):
+        skysift.open_cube(place)
 
 
 def test_odd_coordinates_are_stored_or_refused_before_any_work(tmp_path):

@@ -23,6 +23,23 @@ blosc.use_threads = False  # Dask does the threading
 
 Index = tuple[int, ...]
 _DIRECT = {"blosc", "zstd", "gzip", "crc32c"}
+_NUMERIC = {"bool", "float16", "float32", "float64"} | {
+    f"{kind}{bits}" for kind in ("int", "uint") for bits in (8, 16, 32, 64)
+}
+_GROUP_FIELDS = {"zarr_format", "node_type", "attributes", "consolidated_metadata"}
+_ARRAY_FIELDS = {
+    "zarr_format",
+    "node_type",
+    "attributes",
+    "shape",
+    "data_type",
+    "chunk_grid",
+    "chunk_key_encoding",
+    "fill_value",
+    "codecs",
+    "storage_transformers",
+    "dimension_names",
+}
 _DEFAULT_DIMS = ("time", "energy", "y", "x")
 _LEVEL, _BLOCK_BYTES = 1, 1 << 16
 _SHUFFLES = {"noshuffle": blosc.NOSHUFFLE, "shuffle": blosc.SHUFFLE, "bitshuffle": blosc.BITSHUFFLE}
@@ -105,36 +122,88 @@ def describe(
 
 
 def parse(metadata: dict[str, Any]) -> Layout:
-    """Read a zarr.json, or a .zarray with its .zattrs under "attributes"."""
+    """Read a zarr.json, or a .zarray with its .zattrs under "attributes".
+
+    An unknown extension raises NotImplementedError, with its description. To ignore one would be to look
+    for chunks in the wrong place, and a chunk that is not found reads as the fill value.
+    """
+    _check_fields(metadata, _ARRAY_FIELDS)
     return _parse_v3(metadata) if metadata["zarr_format"] == 3 else _parse_v2(metadata)
+
+
+def check_group(metadata: dict[str, Any]) -> None:
+    """Raise NotImplementedError, as `parse` does, for a group with an unknown extension."""
+    _check_fields(metadata, _GROUP_FIELDS)
+
+
+def _check_fields(metadata: dict[str, Any], known: set[str]) -> None:
+    if metadata["zarr_format"] not in (2, 3):
+        raise NotImplementedError(f"Zarr format {metadata['zarr_format']!r}")
+    if metadata["zarr_format"] == 3:  # format 2 says to ignore unknown fields
+        for field, value in metadata.items():
+            if field not in known and _must_understand(value):
+                raise NotImplementedError(f"the extension field {field!r}")
+
+
+def _must_understand(extension: Any) -> bool:
+    return not (isinstance(extension, dict) and extension.get("must_understand") is False)
+
+
+def _extension(entry: str | dict[str, Any]) -> tuple[str, dict[str, Any]]:
+    """The name and settings of a grid, key encoding, codec or transformer. A name may stand alone."""
+    return (entry, {}) if isinstance(entry, str) else (entry["name"], entry.get("configuration") or {})
+
+
+def _file_shape(metadata: dict[str, Any]) -> Index:
+    grid, settings = _extension(metadata["chunk_grid"])
+    if grid != "regular":
+        raise NotImplementedError(f"a {grid} grid of chunks")
+    if unknown := sorted(settings.keys() - {"chunk_shape"}):
+        raise NotImplementedError(f"a grid of chunks with the setting {unknown[0]!r}")
+    return tuple(settings["chunk_shape"])
+
+
+def _key_form(metadata: dict[str, Any]) -> tuple[tuple[str, ...], str]:
+    """The prefix and the separator in the names of chunks."""
+    for transformer in metadata.get("storage_transformers") or ():
+        if _must_understand(transformer):
+            raise NotImplementedError(f"the storage transformer {_extension(transformer)[0]!r}")
+    encoding, settings = _extension(metadata["chunk_key_encoding"])
+    if encoding not in ("default", "v2"):
+        raise NotImplementedError(f"the chunk key encoding {encoding!r}")
+    if unknown := sorted(settings.keys() - {"separator"}):
+        raise NotImplementedError(f"a chunk key encoding with the setting {unknown[0]!r}")
+    prefix, usual = (("c",), "/") if encoding == "default" else ((), ".")
+    return prefix, _separator(settings.get("separator", usual))
+
+
+def _separator(sign: str) -> str:
+    if sign not in ("/", "."):
+        raise NotImplementedError(f"the separator {sign!r} in the names of its chunks")
+    return sign
 
 
 def _parse_v3(metadata: dict[str, Any]) -> Layout:
     shape, attrs = tuple(metadata["shape"]), dict(metadata.get("attributes") or {})
-    if (grid := metadata["chunk_grid"]["name"]) != "regular":
-        raise NotImplementedError(f"a {grid} grid of chunks")
-    file_shape = tuple(metadata["chunk_grid"]["configuration"]["chunk_shape"])
-    first, *rest = metadata["codecs"]
-    settings = first.get("configuration", {})
-    numeric = str(metadata["data_type"]).rstrip("0123456789") in ("bool", "int", "uint", "float")
-    dtype = np.dtype(metadata["data_type"] if numeric else object)
-    direct = numeric and first["name"] == "bytes" and {codec["name"] for codec in rest} <= _DIRECT
+    file_shape, (key_prefix, separator) = _file_shape(metadata), _key_form(metadata)
+    (first, settings), *rest = map(_extension, metadata["codecs"])
+    data_type = _extension(metadata["data_type"])[0]
+    dtype = np.dtype(data_type if data_type in _NUMERIC else object)
+    direct = data_type in _NUMERIC and first == "bytes" and {codec for codec, _ in rest} <= _DIRECT
     if dtype.kind == "f" and isinstance(blank := attrs.get("_FillValue"), str):
         is_coded = blank.endswith("=")  # as xarray spells a float
         attrs["_FillValue"] = struct.unpack("<d", base64.b64decode(blank))[0] if is_coded else float(blank)
-    keys = metadata["chunk_key_encoding"]
-    plain = keys["name"] == "default"
     return Layout(
         _dims(metadata.get("dimension_names"), shape),
         shape,
-        tuple(settings["chunk_shape"]) if first["name"] == "sharding_indexed" else file_shape,
+        tuple(settings["chunk_shape"]) if first == "sharding_indexed" else file_shape,
         file_shape,
         dtype.newbyteorder(">" if settings.get("endian") == "big" else "<"),
         _fill(metadata["fill_value"], dtype),
         attrs,
-        ("c",) if plain else (),
-        keys.get("configuration", {}).get("separator", "/" if plain else "."),
-        tuple({"id": codec["name"]} for codec in reversed(rest)) if direct else None,
+        key_prefix,
+        separator,
+        tuple({"id": codec} for codec, _ in reversed(rest)) if direct else None,
     )
 
 
@@ -160,7 +229,7 @@ def _parse_v2(metadata: dict[str, Any]) -> Layout:
         fill,
         attrs,
         (),
-        metadata.get("dimension_separator") or ".",
+        _separator(metadata.get("dimension_separator") or "."),
         codecs if direct else None,
         metadata["order"],
     )

@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from numcodecs.errors import UnknownCodecError
 from numpy.typing import NDArray
 
 from skysift.errors import DamageError, InputError, NotFoundError
@@ -66,8 +67,10 @@ class StoredArray(ChunkedArray):
     def _decoded(self, index: Index, raw: Any) -> NDArray[Any]:
         try:
             values = raw()
-        except MemoryError:
+        except (MemoryError, InputError):
             raise
+        except UnknownCodecError as error:
+            raise _not_read(f"{self.location}: {self.name}", f"the codec {error.codec_id}") from None
         except Exception as error:  # each codec has its own kinds
             raise self._damage(index, f"damaged ({error})") from None
         return self._decode(values)
@@ -86,7 +89,11 @@ class StoredArray(ChunkedArray):
         import zarr
 
         place = (self.location / self.name).path
-        return zarr.open_array(place if "://" in place else Path(place), mode="r")  # it parses text as a URL
+        try:
+            return zarr.open_array(place if "://" in place else Path(place), mode="r")  # text is a URL to it
+        except (ValueError, TypeError) as error:
+            self.check_current()
+            raise _not_read(f"{self.location}: {self.name}", f"an encoding ({error})") from None
 
     def stamp(self, index: Index) -> tuple[str, str | None]:
         key = self.key(index)
@@ -158,30 +165,56 @@ def open_store(folder: Folder) -> Store:
 
     if (root := metadata("", ".zgroup")) is None or root.get("node_type") == "array":
         raise _not_a_store(folder)
+    with _parsing(folder, "its group"):
+        layout.check_group(root)
     arrays = {}
     names = {key.split("/")[0] for key in files} | set(folder.names())
     if not names:  # this server lists no folders
-        copy = root.get("consolidated_metadata") or document(".zmetadata") or {}
+        if not (copy := root.get("consolidated_metadata") or document(".zmetadata")):
+            raise InputError(
+                f"{folder} cannot be listed, and has no consolidated metadata to name its variables. Run "
+                "zarr.consolidate_metadata on it, or let the server list folders."
+            )
         names = {key.split("/")[0] for key in copy.get("metadata", ())}
     for name in sorted(name for name in names if name != ROOT and not name.startswith(".")):
         found = metadata(f"{name}/", ".zarray")
         if found is not None and found.get("node_type") != "group":
-            try:
+            with _parsing(folder, name):
                 form = layout.parse(found)
+                if found["zarr_format"] == 2 and not found.get("dimension_separator"):
+                    _check_not_nested(folder / name, form)
                 arrays[name] = StoredArray(
                     folder, name, form, f"{name}/{ROOT}" in files, (listed or {}).get("run"), is_version
                 )
-            except NotImplementedError as error:
-                raise InputError(
-                    f"{folder}: {name} has {error}, which is not read. Write it with to_zarr's defaults."
-                ) from None
-            except (KeyError, TypeError, ValueError) as error:
-                raise DamageError(
-                    f"{folder}: the metadata of {name} is not valid ({error!r}). {REMEDY}"
-                ) from None
     if listed and (manifest.read(folder) or {}).get("run") != listed["run"]:
         raise InputError(f"{folder} was replaced while it was being opened. Open it again.")
     return Store(folder, arrays, root.get("attributes") or {})
+
+
+@contextlib.contextmanager
+def _parsing(folder: Folder, name: str) -> Iterator[None]:
+    """Tell metadata that is valid, but beyond us, from metadata that is damaged."""
+    try:
+        yield
+    except NotImplementedError as error:
+        raise _not_read(f"{folder}: {name}", str(error)) from None
+    except InputError:
+        raise
+    except (AttributeError, KeyError, TypeError, ValueError) as error:
+        raise DamageError(f"{folder}: the metadata of {name} is not valid ({error!r}). {REMEDY}") from None
+
+
+def _not_read(place: str, feature: str) -> InputError:
+    return InputError(f"{place} has {feature}, which is not read. Write it with to_zarr's defaults.")
+
+
+def _check_not_nested(array: Folder, form: Layout) -> None:
+    """Early versions of zarr wrote the chunk 0.1 as 0/1 without saying so."""
+    if len(form.shape) > 1 and any(name.isdigit() for name in array.names()):
+        raise InputError(
+            f'{array} keeps its chunks in folders, but does not say so. Add "dimension_separator": "/" to '
+            "its .zarray."
+        )
 
 
 def _not_a_store(folder: Folder) -> InputError:

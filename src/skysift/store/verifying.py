@@ -108,6 +108,8 @@ def _check_metadata(folder: Folder, listed: dict[str, Any], found: Audit) -> lis
                 found.faults[key] = fault
             elif (metadata := json.loads(data or b"")) and key != ROOT:
                 arrays.append(StoredArray(folder, key.split("/")[0], layout.parse(metadata), True, None))
+        except NotImplementedError:  # an edit, which open_store refuses with its cause
+            found.edited = True
         except (KeyError, TypeError, ValueError):
             found.faults[key] = "damaged"
         if key not in found.faults and len(data or b"") != length:
