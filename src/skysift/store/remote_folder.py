@@ -2,7 +2,9 @@
 
 import contextlib
 import errno
+import functools
 import hashlib
+import os
 import posixpath
 import re
 import time
@@ -14,10 +16,12 @@ from typing import IO, Any
 
 from skysift.errors import InputError, NotFoundError, OutputError, install_command
 from skysift.store.folder import Folder, without_credentials
+from skysift.store.manifest import PRIVATE
 from skysift.store.threads import in_parallel
 
 REQUESTS = 32  # to one server at a time
 PATIENCE = 120.0  # seconds for which a server that has answered before may stay silent
+_EXTRAS = {"s3": "s3", "s3a": "s3", "http": "http", "https": "http"}  # what to install, by a URL's scheme
 
 
 @dataclass
@@ -38,6 +42,8 @@ class RemoteFolder(Folder):
                 "and unpack an archive first."
             )
         self.path = url
+        self._extra = _EXTRAS.get(url.partition("://")[0])
+        self._is_web = self._extra == "http"
         self._server = _servers.setdefault("/".join(url.split("/")[:3]), _Server())  # travels to the workers
 
     def _locate(self, key: str = "") -> tuple[Any, str]:
@@ -48,7 +54,7 @@ class RemoteFolder(Folder):
         try:
             return url_to_fs(posixpath.join(self.path, key).rstrip("/"), use_listings_cache=False, **options)
         except (ImportError, ValueError) as error:
-            hint = f" Run: {install_command('s3')}" if self.path.startswith("s3") else ""
+            hint = f" Run: {install_command(self._extra)}" if self._extra else ""
             raise InputError(f"{self} cannot be opened: {error}.{hint}") from None
 
     def _call(self, method: str, key: str, *args: Any, **options: Any) -> Any:
@@ -58,30 +64,55 @@ class RemoteFolder(Folder):
             return self._patiently(getattr(system, method), path, *args, **options)
         return None
 
+    def _call_if_allowed(self, method: str, key: str, **options: Any) -> Any:
+        """As `_call`, but give None too if a web server forbids it, as many do for every folder."""
+        try:
+            return self._call(method, key, **options)
+        except PermissionError:
+            if self._is_web:
+                return None
+            raise
+
+    def _call_about_file(self, method: str, key: str) -> Any:
+        """Many web servers forbid hidden files, and a store opens without ours. Any other must be there."""
+        call = self._call_if_allowed if key.startswith(f"{PRIVATE}/") else self._call
+        return call(method, key)
+
     def _patiently(self, function: Callable[..., Any], *args: Any, **options: Any) -> Any:
         """Outlast a restart of the server."""
         deadline, pause = time.monotonic() + PATIENCE, 0.1
         while True:
             try:
                 result = function(*args, **options)
-            except FileNotFoundError:
-                self._server.answered = True
-                raise
-            except Exception as error:  # each back end has its own kinds
+            except Exception as raised:  # each back end has its own kinds
+                error = _web_failure(raised) if self._is_web else raised
+                if isinstance(error, FileNotFoundError):
+                    self._server.answered = True
+                    raise
                 if time.monotonic() > deadline:
                     self._server.answered = False  # so that cleaning up does not wait as long again
                 if _is_final(error) or not self._server.answered:
-                    cause = re.sub(r"\S+://\S+", lambda url: without_credentials(url[0]), str(error))
-                    advice = "Check the address and the credentials, then run the command again."
-                    number = errno.ENOSPC if _is_full(error) else errno.EIO
-                    raise OSError(number, f"{self}: {cause.rstrip('.')}. {advice}") from error
+                    raise self._failure(error) from error
                 time.sleep(pause := min(2 * pause, 5.0))
             else:
                 self._server.answered = True
                 return result
 
+    def _failure(self, error: Any) -> OSError:
+        advice = "Check the address and the credentials, then run the command again."
+        if status := _web_status(error):
+            url = without_credentials(str(error.request_info.url))
+            if status >= HTTPStatus.INTERNAL_SERVER_ERROR:
+                advice = "Run the command again when the server is back."
+            number = errno.EACCES if status == HTTPStatus.FORBIDDEN else errno.EIO
+            return OSError(number, f"{url}: the server answers {status} {error.message}. {advice}")
+        if _is_full(error):
+            return OSError(errno.ENOSPC, os.strerror(errno.ENOSPC), str(self))
+        cause = re.sub(r"\S+://\S+", lambda url: without_credentials(url[0]), str(error) or repr(error))
+        return OSError(errno.EIO, f"{self}: {cause.rstrip('.')}. {advice}")
+
     def read(self, key: str) -> bytes | None:
-        return self._call("cat_file", key)
+        return self._call_about_file("cat_file", key)
 
     def read_range(self, key: str, start: int, length: int) -> bytes | None:
         return self._call("cat_file", key, start=start, end=start + length)
@@ -89,12 +120,16 @@ class RemoteFolder(Folder):
     def open(self) -> IO[bytes]:
         if (file := self._call("open", "", "rb")) is None:
             raise NotFoundError(f"{self} does not exist. Check the path.")
+        if self._is_web:  # each read is a new request, which may fail in its turn
+            file.read = functools.partial(self._patiently, file.read)
         return file
 
     def matches(self) -> list[str]:
         """The URLs that this path names as a glob."""
-        system = self._locate()[0]
-        return [system.unstrip_protocol(name.rstrip("/")) for name in self._call("glob", "") or ()]
+        system, names = self._locate()[0], self._call("glob", "")
+        if not names and self._call("info", ""):  # glob takes any failure for a missing file, and info not
+            return [self.path]
+        return [system.unstrip_protocol(name.rstrip("/")) for name in names or ()]
 
     def write(self, key: str, *parts: bytes) -> None:
         system, path = self._locate(key)
@@ -113,7 +148,7 @@ class RemoteFolder(Folder):
             raise OutputError(f"The bucket {bucket} does not exist. Create it, or choose another.") from None
 
     def stamp(self, key: str) -> str | None:
-        if not (info := self._call("info", key)):
+        if not (info := self._call_about_file("info", key)):
             return None
         if (stamp := _stated_stamp(info)) or info["type"] != "file":
             return stamp or info["type"]
@@ -126,7 +161,7 @@ class RemoteFolder(Folder):
 
     def names(self) -> list[str]:
         here = self._locate()[1].strip("/")
-        paths = {path.strip("/") for path in self._call("ls", "", detail=False) or []}
+        paths = {path.strip("/") for path in self._call_if_allowed("ls", "", detail=False) or []}
         return sorted(posixpath.basename(path) for path in paths - {here})
 
     def files(self) -> Iterator[tuple[str, str]]:
@@ -140,7 +175,7 @@ class RemoteFolder(Folder):
         return ((path[len(root) + 1 :], info) for path, info in found if path != root)
 
     def _everything(self) -> Iterator[tuple[str, dict[str, Any]]]:
-        yield from (self._call("find", "", detail=True) or {}).items()
+        yield from (self._call_if_allowed("find", "", detail=True) or {}).items()
 
     def _pages(self, system: Any, root: str) -> Iterator[tuple[str, dict[str, Any]]]:
         """A thousand files at a time, since fsspec would hold the whole listing in memory."""
@@ -172,8 +207,9 @@ class RemoteFolder(Folder):
         _each(remove, (key for key, _ in self._listing()))
 
     def is_file(self) -> bool:
-        info = self._call("info", "")
-        return bool(info) and info["type"] == "file"
+        info = self._call_if_allowed("info", "")
+        # To fsspec all on the web is a file, but a server redirects a folder's URL to one with a last slash.
+        return bool(info) and info["type"] == "file" and not info.get("url", "").endswith("/")
 
     def adopt(self, source: Folder, key: str) -> bool:
         assert isinstance(source, RemoteFolder)
@@ -193,14 +229,30 @@ class RemoteFolder(Folder):
         self._patiently(system.cp_file, path, target._locate(key)[1])
 
 
-def _is_full(error: Exception) -> bool:
+def _web_status(error: BaseException) -> int | None:
+    """The HTTP status that an error of aiohttp reports."""
+    return getattr(error, "status", None)
+
+
+def _web_failure(error: BaseException) -> BaseException:
+    """What really went wrong: fsspec's `info` and `open` report every failure as a missing file."""
+    cause = error.__cause__
+    if isinstance(error, FileNotFoundError) and cause and _web_status(cause) != HTTPStatus.NOT_FOUND:
+        return cause
+    return error
+
+
+def _is_full(error: BaseException) -> bool:
     reply = getattr(error.__cause__, "response", None)
     status = reply.get("ResponseMetadata", {}).get("HTTPStatusCode") if isinstance(reply, dict) else None
     return status == HTTPStatus.INSUFFICIENT_STORAGE or getattr(error, "errno", None) == errno.ENOSPC
 
 
-def _is_final(error: Exception) -> bool:
+def _is_final(error: BaseException) -> bool:
     """Whether asking again would get the same answer."""
+    if status := _web_status(error):
+        may_pass = (HTTPStatus.REQUEST_TIMEOUT, HTTPStatus.TOO_MANY_REQUESTS)
+        return status < HTTPStatus.INTERNAL_SERVER_ERROR and status not in may_pass
     refusals = (PermissionError, IsADirectoryError, NotADirectoryError, NotImplementedError, TypeError)
     is_invalid = getattr(error, "errno", None) in (errno.EINVAL, errno.ENAMETOOLONG)
     return (
