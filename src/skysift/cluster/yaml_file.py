@@ -5,6 +5,8 @@ guesses would make 1e-6 text, 01:30:00 the number 5400, and the queue `no` false
 """
 
 import difflib
+import functools
+import itertools
 from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import Any
@@ -15,6 +17,7 @@ from skysift.errors import InputError, NotFoundError, SkysiftError
 from skysift.options import PathLike, parsed
 
 _NULL, _MERGE = "tag:yaml.org,2002:null", "tag:yaml.org,2002:merge"
+MOST_GROWTH = 1_000_000  # characters that a file may gain when its aliases are written out
 
 
 class Section(dict[str, Any]):
@@ -55,7 +58,12 @@ def suggestion(word: str, choices: Iterable[str], synonyms: Mapping[str, str] = 
 
 def read_yaml(file: PathLike) -> Section:
     try:
-        root = yaml.compose(Path(file).read_bytes(), yaml.SafeLoader)
+        root = yaml.compose(data := Path(file).read_bytes(), yaml.SafeLoader)
+        if root and _written_out_length(root) > len(data) + MOST_GROWTH:
+            raise InputError(
+                f"{file} grows by more than {MOST_GROWTH:,} characters when its aliases (*name) are written "
+                "out. Use fewer aliases of values that hold aliases themselves."
+            )
         settings = root and _plain(root, file)
     except FileNotFoundError:
         raise NotFoundError(f"{file} does not exist. Check the path.") from None
@@ -70,6 +78,19 @@ def read_yaml(file: PathLike) -> Section:
     if not isinstance(settings, Section):
         raise _error(file, 1, "expected lines of `key: value`, with a space after each colon.")
     return settings
+
+
+def _written_out_length(root: yaml.Node) -> int:
+    """The characters of a document without aliases, counted without building it."""
+
+    @functools.cache  # an alias is the very node of its anchor
+    def length(node: yaml.Node) -> int:
+        if isinstance(node, yaml.ScalarNode):
+            return len(node.value) + len(", ")
+        children = node.value if isinstance(node, yaml.SequenceNode) else itertools.chain(*node.value)
+        return sum(map(length, children)) + len("[], ")
+
+    return length(root)
 
 
 def _plain(node: yaml.Node, file: PathLike) -> Any:
