@@ -9,24 +9,11 @@ from astropy.coordinates import SkyCoord
 from astropy.table import Column, Table
 
 from skysift.errors import InputError, OptionError
-from skysift.formats.catalogue_files import read_tables
+from skysift.formats.catalogue_files import read_table
 from skysift.formats.naming import expand
-from skysift.formats.position_columns import bare, read_positions
-from skysift.store.folder import Folder, without_credentials
+from skysift.formats.position_columns import find_name, label_of, read_positions
+from skysift.store.folder import Folder
 from skysift.store.locations import folder_at
-
-_NAMES = (
-    "SOURCE_NAME",
-    "NAME",
-    "IAUNAME",
-    "IAU_NAME",
-    "MAIN_ID",
-    "DESIGNATION",
-    "SOURCE",
-    "OBJECT",
-    "ID",
-    "SRCID",
-)
 
 
 def origin(catalogue: Any) -> list[Folder]:
@@ -35,44 +22,40 @@ def origin(catalogue: Any) -> list[Folder]:
     )
 
 
-def table_of(positions: SkyCoord) -> Table:
-    return Table({"ra": positions.icrs.ra.deg.reshape(-1), "dec": positions.icrs.dec.deg.reshape(-1)})
+def as_table(sources: Any, option: str) -> Table:
+    """The value of an option that takes sources: a path, a Table or a SkyCoord."""
+    if isinstance(sources, SkyCoord):
+        return Table({"ra": sources.icrs.ra.deg.reshape(-1), "dec": sources.icrs.dec.deg.reshape(-1)})
+    if isinstance(sources, str | os.PathLike):
+        return read_table(os.fspath(sources))
+    if not isinstance(sources, Table):
+        raise OptionError(f"{option} must be a catalogue's path, an astropy Table or a SkyCoord.")
+    return sources
 
 
 def read_known(catalogue: Any) -> tuple[SkyCoord, Any]:
-    """The positions and names in a Table or a file. Rows without a position are left out."""
-    if isinstance(catalogue, SkyCoord):
-        catalogue = table_of(catalogue)
-    if not isinstance(catalogue, Table | str | os.PathLike):
-        raise OptionError("match must be a catalogue's path, an astropy Table or a SkyCoord.")
-    label = "The catalogue" if isinstance(catalogue, Table) else without_credentials(os.fspath(catalogue))
-    tables = [catalogue] if isinstance(catalogue, Table) else read_tables(os.fspath(catalogue))
-    for table in tables:
-        if positions := read_positions(label, table):
-            lon, lat, frame = positions
-            if not (known := np.isfinite(lon + lat)).any():
-                problem = "no row with a position" if len(table) else "column names but no rows"
-                raise InputError(f"{label} has {problem}. Name a catalogue that lists sources.")
-            return SkyCoord(lon[known], lat[known], unit="deg", frame=frame), _names(table)[known]
-    columns = ", ".join(name for table in tables[:1] for name in table.colnames[:20])
-    raise InputError(
-        f"{label} has no columns RA and DEC, or GLON and GLAT (it has {columns or 'none'}). Rename them."
-    )
+    """The positions and names of the rows that have a position."""
+    table = as_table(catalogue, "match")
+    positions = read_positions(table)
+    if not (placed := np.isfinite(positions.spherical.lon + positions.spherical.lat)).any():
+        problem = "no row with a position" if len(table) else "column names but no rows"
+        raise InputError(f"{label_of(table)} has {problem}. Name a catalogue that lists sources.")
+    return positions[placed], _names(table)[placed]
 
 
 def _names(table: Table) -> Any:
-    named = {bare(name).upper(): name for name in reversed(table.colnames)}
-    column = next((named[key] for key in _NAMES if key in named), None)
-    if column is None:
-        return np.array([f"row {i}" for i in range(len(table))])
-    names = np.ma.filled(table[column].astype(str), "")
-    return np.array([(n.decode(errors="replace") if isinstance(n, bytes) else str(n)).strip() for n in names])
+    """Python strings, which NumPy does not pad to the longest."""
+    if (column := find_name(name for name in table.colnames if len(table[name].shape) == 1)) is None:
+        return np.array([f"row {i}" for i in range(len(table))], object)
+    cells = ("" if cell is None else cell for cell in table[column].tolist())
+    names = (cell.decode(errors="replace") if isinstance(cell, bytes) else str(cell) for cell in cells)
+    return np.array([name.strip() for name in names], object)
 
 
 def add_matches(table: Table, known: tuple[SkyCoord, Any]) -> None:
     positions, names = known
     nearest, distance = np.zeros(0, int), np.zeros(0) * u.deg
     if len(table):
-        nearest, distance, _ = SkyCoord(table["ra"], table["dec"]).match_to_catalog_sky(positions)
-    table["match_name"] = Column(names[nearest], description="nearest known source")
+        nearest, distance, _ = read_positions(table).match_to_catalog_sky(positions)
+    table["match_name"] = Column(names[nearest].astype(str), description="nearest known source")
     table["match_distance"] = Column(distance.to_value(u.deg), unit="deg", description="distance to it")

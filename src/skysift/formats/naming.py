@@ -9,7 +9,9 @@ from typing import Any
 from skysift.errors import NotFoundError
 from skysift.options import path
 from skysift.store.folder import without_credentials
+from skysift.store.locations import folder_at
 from skysift.store.remote_folder import RemoteFolder
+from skysift.store.versions import product_file
 
 
 @dataclass(frozen=True)
@@ -30,7 +32,10 @@ def src_list(value: Any) -> list[str]:
 
 
 def expand(text: str) -> list[Src]:
-    """The files that a SRC names, in natural order: band2 comes before band10."""
+    """The files that a SRC names, in natural order: band2 comes before band10.
+
+    A workflow's product that is one file stands for its current version.
+    """
     # Brackets may be part of a name, so each reading is tried against the files that exist.
     rest = text.strip()
     readings: list[tuple[str, list[str]]] = [(text, [])]
@@ -60,7 +65,15 @@ def natural_key(name: str) -> list[Any]:
 _NUMBER = re.compile(r"((?<![\d.])\d+\.\d+(?!\.?\d)|\d+)")
 
 
+def _may_be_folder(name: str) -> bool:
+    if "://" in name:
+        return not glob.has_magic(name) and not folder_at(name).is_file()
+    return os.path.isdir(os.path.expanduser(name))
+
+
 def _matches(pattern: str) -> list[str]:
+    if _may_be_folder(pattern) and (file := product_file(folder_at(pattern))):
+        return [file.path]
     if "://" not in pattern:
         return [
             name for name in glob.glob(os.path.expanduser(pattern), recursive=True) if os.path.isfile(name)

@@ -1,4 +1,4 @@
-"""Which columns of a catalogue hold positions, and in what unit and frame."""
+"""Which columns of a catalogue hold names and positions, and in what unit and frame."""
 
 import re
 from collections.abc import Iterable
@@ -13,6 +13,24 @@ from astropy.wcs.utils import wcs_to_celestial_frame
 
 from skysift.errors import InputError
 
+LABEL = "skysift_file"  # the key in a table's `meta` that names its file, for messages
+
+# Best first, in capitals and without spaces, hyphens or underscores.
+_NAMES = (
+    "SOURCENAME",
+    "NAME",
+    "IAUNAME",
+    "MAINID",
+    "DESIGNATION",
+    "SOURCE",
+    "OBJECT",
+    "ID",
+    "SRCID",
+    "(SRC|OBJ|OBJECT|TARGET|PSR)NAME",
+    "(?!.*(FILE|FIELD|TILE|SURVEY|CLASS|TYPE|ASSOC|MATCH))(.+NAME|NAME.+)",  # those name something else
+    "TARGET|IDENTIFIER|PSRJ?|PULSAR",
+    "(SOURCE|OBJ|OBJECT)ID",
+)
 # Best first. Only a whole pair counts, and l and b only in like case: B is also a magnitude.
 _PAIRS = (
     *(
@@ -50,13 +68,33 @@ def find_pair(names: Iterable[str]) -> tuple[str, str, str] | None:
     return None
 
 
-def read_positions(label: str, table: Table) -> tuple[Any, Any, Any] | None:
-    """The degrees of longitude and latitude, NaN where blank, and their frame."""
+def find_name(names: Iterable[str]) -> str | None:
+    """The column that names the sources."""
+    stems = {name: re.sub(r"[ _-]", "", bare(name)).upper() for name in names}
+    return next((name for form in _NAMES for name, stem in stems.items() if re.fullmatch(form, stem)), None)
+
+
+def label_of(table: Table) -> str:
+    return table.meta.get(LABEL, "The catalogue")
+
+
+def is_on_sky(table: Table) -> bool:
+    return bool(find_pair(table.colnames)) or any(isinstance(c, SkyCoord) for c in table.itercols())
+
+
+def no_positions(label: str, table: Table) -> InputError:
+    columns = ", ".join(table.colnames[:20])[:400] or "none"
+    return InputError(f"{label} has no columns RA and DEC, or GLON and GLAT (it has {columns}). Rename them.")
+
+
+def read_positions(table: Table) -> SkyCoord:
+    """The position of every row. It is NaN where blank, so that rows never shift."""
     for column in table.itercols():
         if isinstance(column, SkyCoord):
-            return _floats(column.icrs.ra.deg), _floats(column.icrs.dec.deg), "icrs"
+            return SkyCoord(_floats(column.icrs.ra.deg), _floats(column.icrs.dec.deg), unit="deg")
+    label = label_of(table)
     if not (pair := find_pair(table.colnames)):
-        return None
+        raise no_positions(label, table)
     frame, lon, lat = pair
     equatorial = frame == "icrs"
     if equatorial and not re.search("(?i)2000|icrs", lon):
@@ -67,7 +105,7 @@ def read_positions(label: str, table: Table) -> tuple[Any, Any, Any] | None:
             f"{label}: {lat} holds {table[lat][beyond[0]]} in row {beyond[0] + 1}, which is beyond 90°. "
             "Mend it, or leave it blank."
         )
-    return *angles, frame
+    return SkyCoord(*angles, unit="deg", frame=frame)
 
 
 def _stated_frame(label: str, meta: Any) -> Any:

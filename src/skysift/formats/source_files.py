@@ -1,6 +1,5 @@
 """Our source tables, in the formats that astronomers use."""
 
-import io
 import json
 import re
 import warnings
@@ -8,13 +7,12 @@ from typing import Any
 
 from astropy.table import Table
 
-from skysift.errors import InputError, NotFoundError
+from skysift.errors import InputError
 from skysift.formats.single_file import OutputFile
 from skysift.options import path
 from skysift.sky.geometry import Geometry
 from skysift.sky.lengths import Length
 from skysift.sky.scales import in_degrees
-from skysift.store.locations import folder_at
 from skysift.version import CREATOR, __version__
 from skysift.wording import in_ascii
 
@@ -25,7 +23,6 @@ FORMATS = {
     **dict.fromkeys((".fits", ".fit", ".fts", ".fits.gz", ".fit.gz"), "fits"),
     **dict.fromkeys((".vot", ".votable", ".xml"), "votable"),
 }
-UNREADABLE = (ValueError, OSError, LookupError, TypeError, AttributeError)  # astropy's, for a garbled table
 
 
 def table_path(value: Any) -> str:
@@ -98,30 +95,3 @@ def _regions(table: Table, size: Length, geometry: Geometry) -> str:
             ),
         ]
     )
-
-
-def parse_table(data: bytes, form: str | None) -> Table:
-    is_text = str(form).startswith("ascii")
-    return Table.read(data.decode("utf-8-sig").splitlines() if is_text else io.BytesIO(data), format=form)
-
-
-def read_table(path: str) -> Table:
-    """A source table, with the summary of the search in `meta` if the format keeps it."""
-
-    place, form = folder_at(path), table_format(path)
-    if form in (None, "ds9"):
-        raise InputError(f"{place} is not a source table. Name one in .ecsv, .fits, .csv or .vot.")
-    if not place.is_file():
-        raise NotFoundError(f"{place} does not exist. Name a table that `skysift detect` wrote.")
-    try:
-        with warnings.catch_warnings(action="ignore"), place.open() as file:
-            table = parse_table(file.read(), form)
-    except UNREADABLE as error:
-        raise InputError(
-            f"{place} cannot be read as a source table ({str(error).strip()[:150]}). Name a table that "
-            "`skysift detect` wrote; maps in FITS need `skysift ingest` first."
-        ) from None
-    table.convert_bytestring_to_unicode()
-    if "SUMMARY" in table.meta:
-        table.meta["summary"] = json.loads(table.meta["SUMMARY"])
-    return table

@@ -9,6 +9,8 @@ import numpy as np
 from astropy.table import Column, Table, vstack
 from scipy.spatial import KDTree
 
+from skysift.formats.catalogue_files import parse_ecsv
+from skysift.formats.position_columns import read_positions
 from skysift.kernels.types import Floats
 from skysift.schema import POSITION_COLUMNS
 from skysift.sky.geometry import Geometry
@@ -44,7 +46,7 @@ def save(folder: Folder, table: Table) -> str:
 
 def load(folder: Folder) -> Table | None:
     text = unseal_json(folder.read(COPY))
-    return None if text is None else Table.read(text, format="ascii.ecsv")
+    return None if text is None else parse_ecsv(text)
 
 
 def changes(old: Table | None, new: Table) -> dict[str, list[dict[str, Any]]]:
@@ -99,9 +101,11 @@ def _position(table: Table) -> tuple[str, ...]:
 
 def _points(table: Table) -> Floats:
     """Rows in a space where the same source in the same epoch lies within `_radius`."""
-    columns = [np.asarray(table[name], float) for name in _position(table)]
     if "ra" in table.colnames:
-        columns = list(unit_vectors(*columns))
+        positions = read_positions(table)
+        columns = list(unit_vectors(positions.ra.deg, positions.dec.deg))
+    else:
+        columns = [np.asarray(table[name], float) for name in _position(table)]
     for name in {"time", "tile"} & set(table.colnames) - ({"tile"} if "ra" in table.colnames else set()):
         columns.append(np.unique(np.asarray(table[name]), return_inverse=True)[1] * _FAR)
     return np.column_stack(columns)

@@ -10,6 +10,7 @@ from astropy.visualization.wcsaxes import WCSAxes
 from matplotlib.figure import Figure
 
 from skysift.errors import OptionError
+from skysift.formats.catalogues import as_table
 from skysift.options import Bands, Option, SumBands, SumTime, checked, flag, number, whole
 from skysift.report import calibration_plot, panels
 from skysift.report.calibration import calibrate, origin_of
@@ -17,7 +18,7 @@ from skysift.report.canvas import Canvas, canvas_of, canvas_on
 from skysift.report.curves import draw_curves
 from skysift.report.pictures import Picture, Subject, is_cube, usual_names
 from skysift.report.scales import CAPS, scale_for
-from skysift.report.sources import as_table, canvas_positions
+from skysift.report.sources import canvas_positions
 from skysift.sky.lengths import length
 from skysift.sky.marker import SKY
 
@@ -71,7 +72,7 @@ def plot(
             f"{', '.join(names)} with the dimensions {subject.sizes} make no map. For curves, name "
             "stored variables, or use a distribution: cube.skysift.distribution().plot('energy')."
         )
-    table = None if sources is None else as_table(sources)
+    table = None if sources is None else as_table(sources, "sources")
     count = len(subject.titles) * len(names)
     axes = None if ax is None else _given_axes(ax, count)
     side = resolution or (1024 if count <= 16 else 512)

@@ -1,7 +1,6 @@
 """What a report is given: cubes, results and source tables, each with what it says of itself."""
 
 import json
-import os
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,10 +10,12 @@ from astropy.table import Table
 from skysift.blocks.source import open_cube
 from skysift.blocks.summaries import summary_of
 from skysift.errors import InputError
-from skysift.formats.source_files import read_table, table_format
+from skysift.formats.catalogue_files import read_table
+from skysift.formats.source_files import table_format
 from skysift.report.pictures import is_cube
 from skysift.store.folder import Folder
 from skysift.store.locations import folder_at
+from skysift.store.versions import product_file
 
 
 @dataclass(frozen=True, eq=False)
@@ -54,7 +55,8 @@ def open_products(stores: list[Any]) -> list[Product]:
 def _product(store: Any, place: Folder | None, name: str | None) -> Product:
     data = store
     if place is not None:
-        data = read_table(os.fspath(store)) if table_format(store) or place.is_file() else open_cube(store)
+        is_table = table_format(store) or place.is_file() or product_file(place)
+        data = read_table(store) if is_table else open_cube(store)
     if isinstance(data, Table):
         summary = data.meta.get("summary")
         return Product(name or "sources", "detect", data, summary if isinstance(summary, dict) else {}, place)

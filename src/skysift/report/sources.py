@@ -1,7 +1,5 @@
 """Find a source table's rows on a map."""
 
-import contextlib
-import os
 from typing import Any
 
 import astropy.units as u
@@ -11,8 +9,7 @@ from astropy.coordinates import SkyCoord
 from astropy.table import Table
 
 from skysift.errors import InputError
-from skysift.formats.catalogues import read_known, table_of
-from skysift.formats.source_files import read_table
+from skysift.formats.position_columns import read_positions
 from skysift.kernels.types import Floats, Indices
 from skysift.report.canvas import Canvas
 from skysift.report.tiles import CellTiles, Tiles, cell_places, flat_places
@@ -22,19 +19,6 @@ from skysift.sky.sphere import to_pixel
 STAMP = 25  # pixels on a side of a cutout
 
 
-def as_table(sources: Any) -> Table:
-    if isinstance(sources, SkyCoord):
-        return table_of(sources)
-    if isinstance(sources, str | os.PathLike):
-        with contextlib.suppress(InputError):
-            if {"x", "cell"} & set((table := read_table(os.fspath(sources))).colnames):
-                return table
-        return as_table(read_known(sources)[0])  # a catalogue of others, as `detect` would match it
-    if not isinstance(sources, Table):
-        raise InputError(f"sources must be a Table, its path or a SkyCoord, not a {type(sources).__name__}.")
-    return sources
-
-
 def _lonlat(table: Table, tiles: Tiles) -> tuple[Floats, Floats]:
     """In the frame of a map that is on the sphere."""
     geometry: Any = tiles.geometry
@@ -42,16 +26,7 @@ def _lonlat(table: Table, tiles: Tiles) -> tuple[Floats, Floats]:
         return np.zeros(0), np.zeros(0)
     if not geometry.on_sky:
         return geometry.lonlat(_column(table, "cell").astype(np.int64))
-    if (
-        {"ra", "dec"} <= set(table.colnames)
-        and table["ra"].unit in (None, u.deg)
-        and table["ra"].dtype.kind == "f"
-        and not {"RADESYS", "RADECSYS", "EQUINOX"} & set(table.meta)
-    ):
-        sky = SkyCoord(_column(table, "ra"), _column(table, "dec"), unit="deg")
-    else:
-        sky = read_known(table)[0]
-    place = sky.transform_to(geometry.frame(), merge_attributes=False).spherical
+    place = read_positions(table).transform_to(geometry.frame(), merge_attributes=False).spherical
     return place.lon.deg, place.lat.deg
 
 

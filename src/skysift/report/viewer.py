@@ -84,7 +84,7 @@ def _add(
         except InputError:
             viewer.notes.append(f"{table.name} has no positions that apply to {product.name}.")
             x = y = np.zeros(0)
-        marks.append(_listed(np.column_stack([x, y]), 2) if len(x) == len(table.data[:MOST_ROWS]) else [])
+        marks.append(_listed(np.column_stack([x, y]), 2))
     points = np.concatenate([np.zeros(0, np.int64), *(stamps.ravel() for stamps in places.values())])
     coarseness = subject.pixels_per_canvas_pixel(canvas)
     smooth = Length(_SMOOTHING * max(coarseness, 1), True) if subject.cube else None

@@ -140,10 +140,9 @@ def open_store(folder: Folder) -> Store:
     """Read a store's metadata. Consolidated copies of it are ignored, since they go stale."""
     folder = versions.current(folder)
     is_version = folder.stamp(versions.FACTS) is not None
-    if is_version and len(shown := [name for name in folder.names() if not name.startswith(".")]) == 1:
-        raise InputError(
-            f"{folder} holds the file {shown[0]}, and no Zarr store. Name a step that makes maps."
-        )
+    if is_version and (file := versions.product_file(folder)):
+        name = posixpath.basename(file.path)
+        raise InputError(f"{folder} holds the file {name}, and no Zarr store. Name a step that makes maps.")
     listed = manifest.read(folder)
     files = listed["files"] if listed else {}
 

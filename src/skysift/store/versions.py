@@ -104,6 +104,13 @@ def current(folder: Folder) -> Folder:
     return newest.folder if newest else folder
 
 
+def product_file(folder: Folder) -> Folder | None:
+    """The file in a product or a version that is one file, such as a source table."""
+    version = current(folder)
+    shown = [name for name in version.names() if not name.startswith(".")]
+    return version / shown[0] if len(shown) == 1 and version.stamp(FACTS) is not None else None
+
+
 def discard(folder: Folder) -> None:
     for parent in (folder, folder / PRIVATE):
         parent.unprotect()
