@@ -27,6 +27,7 @@ def events(write):
         PHA=fits.Column("PHA", "I", null=-1, array=PHA),
         PACKED=fits.Column("PACKED", "32X", array=BITS),
         SHORT=fits.Column("SHORT", "11X", array=BITS[:, -11:]),
+        BYTES=fits.Column("BYTES", "2B", array=np.packbits(BITS[:, -16:] & GOOD[:, None], axis=1)),
         LOGICAL=fits.Column("LOGICAL", "32L", array=BITS),
         PHAS=fits.Column("PHAS", "3I", array=np.zeros((SIZE, 3))),
     )
@@ -56,6 +57,9 @@ CASES = {
     "UNSIGNED>>31": CLASS >= 1 << 31,
     "PACKED==UNSIGNED && LOGICAL==UNSIGNED && SHORT&(1<<10)": CLASS & 1024 != 0,
     "SHORT == bxxxxxxx1x0": CLASS & 0b10000000101 == 4,
+    "BYTES==0": ~GOOD | (CLASS & 0xFFFF == 0),
+    "BYTES&256": GOOD & (CLASS & 256 != 0),
+    "BYTES==bxxxxxx1xxxxxxxx0": GOOD & (CLASS & 513 == 512),
 }
 
 

@@ -24,7 +24,7 @@ class Column:
     number: int  # from 1, as in its keywords
     unit: str | None
     values: Bytes
-    bits: int  # of an array of bits or logicals; else 0
+    bits: int  # of an array of bits, logicals or bytes; else 0
 
     @property
     def is_whole(self) -> bool:
@@ -101,12 +101,11 @@ class Table:
     def column(self, number: int) -> Column:
         if number not in self._columns:
             name, values = self.hdu.columns[number - 1], column_values(self.hdu, number - 1)
-            form = re.fullmatch(r"(\d*)[XL]", str(self.hdu.get(f"TFORM{number}")).upper())
-            bits = int(form[1] or 1) if form else 0
+            bits = _bits(str(self.hdu.get(f"TFORM{number}")).upper(), values)
             if bits > 64 or (not bits and values.shape[1] != 1):
                 raise InputError(
-                    f"{self}: column {name} holds {bits or values.shape[1]} values for each event, but one "
-                    "number or up to 64 bits can be used. Name another column."
+                    f"{self}: column {name} holds {f'{bits} bits' if bits else f'{values.shape[1]} values'} "
+                    "for each event, but one number or up to 64 bits can be used. Name another column."
                 )
             unit = self.hdu.get(f"TUNIT{number}")
             self._columns[number] = Column(name, number, str(unit) if unit else None, values, bits)
@@ -130,6 +129,15 @@ class Table:
                 if file.readinto(buffer[: size * width].data) != size * width:
                     raise InputError(f"{self} became shorter while it was read. Run the command again.")
                 yield Rows(buffer, size, self.hdu.offset)
+
+
+def _bits(form: str, values: Bytes) -> int:
+    """How many bits a column of flags has, or 0 for a column of numbers."""
+    if flags := re.fullmatch(r"(\d*)[XL]", form):
+        return int(flags[1] or 1)
+    # Some tools write 16X back as 2B, as in NuSTAR's STATUS.
+    is_bytes = form.endswith("B") and values.shape[1] > 1 and values.scaling == Scaling()
+    return 8 * values.shape[1] if is_bytes else 0
 
 
 def event_table(hdus: list[Hdu], wanted: str | None) -> Table:
