@@ -10,6 +10,7 @@ import numpy as np
 
 from skysift.errors import InputError
 from skysift.formats.axes import ENERGY_UNITS, Axis, energy_unit
+from skysift.formats.events.channels import ChannelSelection
 from skysift.formats.events.clocks import dated
 from skysift.formats.hdus import Hdu, find_hdu
 from skysift.schema import SPATIAL
@@ -153,7 +154,7 @@ def _from_header(hdu: Hdu, number: int, size: int) -> Axis:
 
 
 def _stated_band(hdu: Hdu) -> Axis | None:
-    """From E_MIN, E_MAX and EUNIT, or from the selection that Fermi's and Chandra's tools record."""
+    """From E_MIN, E_MAX and EUNIT, or from the selection of ENERGY or PI that the mission's tools record."""
     stated = [(f"{hdu.get('E_MIN')}:{hdu.get('E_MAX')}", hdu.get("EUNIT"), False)]
     for n in (
         key[5:] for key in hdu.header if key.startswith("DSTYP") and str(hdu.get(key)).upper() == "ENERGY"
@@ -164,7 +165,8 @@ def _stated_band(hdu: Hdu) -> Axis | None:
             low, high = np.array(text.split(":"), np.float64)[:, None]
             if str(units).lower() in ENERGY_UNITS and 0 <= low[0] < high[0] < np.inf:
                 return Axis("energy", 1, low, high, None, energy_unit(units), is_selection)
-    return None
+    channels = ChannelSelection.of(hdu)
+    return channels.band() if channels else None
 
 
 def _dimension(label: str) -> str:

@@ -111,6 +111,11 @@ def product_file(folder: Folder) -> Folder | None:
     return version / shown[0] if len(shown) == 1 and version.stamp(FACTS) is not None else None
 
 
+def is_store(folder: Folder) -> bool:
+    """Whether it is a Zarr group or a workflow's product, whatever its name."""
+    return any(folder.stamp(key) for key in (ROOT, ".zgroup", _MARK))
+
+
 def discard(folder: Folder) -> None:
     for parent in (folder, folder / PRIVATE):
         parent.unprotect()

@@ -249,6 +249,23 @@ def test_like_a_store_or_one_of_its_planes(write, tmp_path):
         skysift.bin_events(events, like=tmp_path / "a.zarr", output=tmp_path / "a.zarr", overwrite=True)
 
 
+def test_like_the_product_of_a_workflow_and_flare_times_in_one(write, table, tmp_path):
+    flares = [table("FLAREGTI1", START=[0.0], STOP=[99.0]), table("GTI1", START=[0.0], STOP=[1e4])]
+    events = write(others=flares, TIME=np.arange(5000.0), **survey(0))
+    (tmp_path / "workflow.yaml").write_text(
+        f"bin: {{events: {events.name}, pixel_size: 20, gti: 'own[FLAREGTI]'}}\noutput: products\n"
+        "steps: [{name: image, run: export}]\n"
+    )
+    skysift.run_workflow(tmp_path / "workflow.yaml")
+    product = skysift.open_cube(tmp_path / "products/cube")
+
+    assert product.counts.sum() == 100
+    assert skysift.bin_events(events, like=tmp_path / "products/image").counts.shape == product.counts.shape
+    xr.testing.assert_equal(
+        skysift.bin_events(events, like=tmp_path / "products/cube", where="TIME<100"), product
+    )
+
+
 def test_an_empty_list_gives_an_empty_cube_and_a_warning(write):
     summary = skysift.bin_events(write(**survey(0, 0)), nside=1, energy_edges="1,2GeV").skysift.summary()
     assert summary["counts_total"] == 0

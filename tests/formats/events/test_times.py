@@ -5,6 +5,7 @@ import pytest
 from astropy.io import fits
 from astropy.time import Time
 
+import skysift
 from skysift import InputError, OptionError, read_fits
 from skysift.formats.events.clocks import time_edges
 
@@ -151,3 +152,110 @@ def test_good_times_that_cannot_be_used_are_refused(write, spot, table):
         spot(write(others=[fits.ImageHDU()], TIME=[1]), gti="own")
     with pytest.raises(InputError, match="row 1 runs from 5"):
         spot(write(others=[table("GTI", START=[5.0], STOP=[1.0])], TIME=[1]), gti="own")
+
+
+def test_flare_times_apply_to_each_camera(write, spot, table, tmp_path):
+    tables = [table(f"GTI{n}", START=[0.0], STOP=[20.0]) for n in (1, 2)]
+    flares = [table(f"FLAREGTI{n}", START=[10.0 * n - 10], STOP=[10.0 * n]) for n in (1, 2)]
+    events = write(others=tables + flares, TIME=[5, 15, 5, 15], TM_NR=[1, 1, 2, 2], PI=np.arange(4))
+    fits.HDUList([fits.PrimaryHDU(), *flares]).writeto(apart := tmp_path / "flares.fits")
+    for hdu in flares:
+        hdu.writeto(tmp_path / f"camera{hdu.name[-1]}.fits")
+
+    def kept(gti):
+        return spot(events, gti=gti, energy_edges=np.arange(5))
+
+    by_name = [f"{events}[FLAREGTI{n}]" for n in (1, 2)]
+    for gti in ("own[FLAREGTI]", f"{events}[flaregti]", by_name, apart, tmp_path / "camera*.fits"):
+        assert kept(gti) == [1, 0, 0, 1]
+    assert kept(["own", "own[FLAREGTI]"]) == [1, 0, 0, 1]
+    assert kept(["own[FLAREGTI1]", "own[FLAREGTI2]"]) == [1, 0, 0, 1]
+    assert kept("own") == [1, 1, 1, 1]
+    assert kept(by_name[0]) == [1, 0, 1, 0]  # a table that is named alone serves all events
+
+
+def test_flare_times_of_seven_cameras(shared):
+    events = shared / "cases/erosita-flaregti.fits.gz"
+    for gti, total in [
+        ("own", 2873),
+        ("own[FLAREGTI]", 1445),
+        ([f"{events}[FLAREGTI{n}]" for n in range(1, 8)], 1445),
+    ]:
+        assert skysift.bin_events(events, nside=1, gti=gti).counts.sum() == total
+
+
+@pytest.mark.parametrize("options", [{"gti": "own"}, {"time_edges": "1000,2000s"}])
+def test_a_list_whose_own_good_times_miss_it_is_refused(options, write, spot, table):
+    good = [table("GTI", {"TIMEZERO": 0}, START=[1000.0], STOP=[1100.0])]
+    sound = write(others=good, TIME=[1001.0, 1002])
+    doubled = write({"TIMEZERO": 1000}, good, name="doubled.fits", TIME=[1001.0, 1002])
+
+    with pytest.raises(InputError, match=r"None of the 2 events of .*doubled\.fits.* TIMEZERO"):
+        spot([sound, doubled], **options)
+    assert spot([sound, doubled]) == 4
+    assert np.sum(spot([sound, write(others=good, TIME=np.empty(0))], **options)) == 2
+    assert np.sum(spot(sound, where="TIME<0", **options)) == 0
+
+
+def test_a_list_is_judged_whole_however_it_is_split(write, spot, table, monkeypatch):
+    monkeypatch.setattr("skysift.formats.events.sorting.SMALLEST_PART", 10_000)
+    events = write(others=[table("GTI", START=[1990.0], STOP=[3000.0])], TIME=np.arange(2000.0))
+    assert spot(events, gti="own") == 10
+
+
+def test_a_list_without_good_time_is_named(write, table):
+    sound = write(others=[table("GTI", START=[0.0], STOP=[2.0])], TIME=[1.0])
+    dead = write(others=[table("GTI", START=np.empty(0), STOP=np.empty(0))], name="dead.fits", TIME=[1.0])
+    (warning,) = skysift.bin_events([sound, dead], nside=1, gti="own").skysift.summary()["warnings"]
+    assert "dead.fits are empty" in warning
+
+
+@pytest.mark.parametrize(("stamp", "first"), [(0, 0.0), (0.5, 2.0), (1, 4.0)])
+@pytest.mark.parametrize(("unit", "second"), [("s", 1), ("d", 1 / 86400)])
+def test_an_event_is_in_the_middle_of_its_frame(stamp, first, unit, second, write, spot, table):
+    header = {"TIMEPIXR": stamp, "TIMEDEL": 4 * second, "TIMEUNIT": unit}
+    good = table("GTI", header, START=[5 * second], STOP=[11 * second])
+    events = write(header, [good], TIME=(first + 4 * np.arange(4)) * second)  # frames from 0 to 16 s
+
+    assert spot(events, time_edges="1,3,5,7,9s") == [1, 0, 1, 0]
+    assert spot(events, gti="own", time_edges="0:16:4s") == [0, 1, 1, 0]
+
+
+def test_a_stamp_outside_its_frame_is_refused(write, spot):
+    with pytest.raises(InputError, match="TIMEPIXR is 2"):
+        spot(write({"TIMEPIXR": 2, "TIMEDEL": 1}, TIME=[1.0]), time_edges="0,9s")
+
+
+ROSAT = {"MJDREFI": 48043, "MJDREFF": 0.879745370370074, "TIMESYS": "scc"}
+
+
+@pytest.mark.parametrize("cards", [{}, ROSAT, {"MJDREFI": 48043, "MJDREFF": ROSAT["MJDREFF"]}])
+@pytest.mark.parametrize("scale", ["scc", "UTC"])
+def test_own_good_times_share_the_scale_of_their_list(scale, cards, write, spot, table):
+    cards = cards | {"TIMESYS": scale} if "TIMESYS" in cards else cards
+    events = write(ROSAT | {"TIMESYS": scale}, [table("STDGTI", cards, START=[1.0], STOP=[2.0])], TIME=[1, 3])
+    assert spot(events, gti="own") == 1
+
+
+def test_a_spacecraft_clock_is_related_only_to_itself(write, spot, table, tmp_path):
+    events, on_tt = write(ROSAT, TIME=[1.0, 3]), ROSAT | {"TIMESYS": "TT"}
+    table("GTI", ROSAT, START=[0.0], STOP=[2.0]).writeto(tmp_path / "scc.fits")
+    table("GTI", on_tt, START=[0.0], STOP=[2.0]).writeto(tmp_path / "tt.fits")
+
+    assert spot(events, gti=tmp_path / "scc.fits", time_edges="0,2,4s") == [1, 0]
+    for options in ({"gti": tmp_path / "tt.fits"}, {"time_edges": "48000,49000MJD"}):
+        with pytest.raises(InputError, match=rf"{events.name}\[EVENTS\]: TIMESYS is 'scc'"):
+            spot(events, **options)
+    with pytest.raises(InputError, match="same seconds are different times"):
+        spot([events, write(on_tt, TIME=[1.0])], time_edges="0,2s")
+
+
+def test_barycentred_times_are_not_mixed_with_local_ones(write, spot, table, tmp_path):
+    local, moved = ({"MJDREF": 55000.0, "TIMEREF": place} for place in ("LOCAL", "SOLARSYSTEM"))
+    files = [write(header, TIME=[1.0]) for header in (moved, local)]
+    table("GTI", local, START=[0.0], STOP=[2.0]).writeto(gti := tmp_path / "gti.fits")
+
+    assert (spot(files[1], gti=gti), spot(files, time_edges="55000,55001MJD")) == (1, [2])
+    for options in ({"gti": gti}, {"time_edges": "0,500s"}, {"time_edges": "55000,55000.01MJD"}):
+        with pytest.raises(InputError, match=f"{files[0].name}.* are barycentred"):
+            spot(files, **options)

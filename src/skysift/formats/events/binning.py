@@ -20,7 +20,7 @@ from skysift.formats.derived import OnSky
 from skysift.formats.edges import EnergyEdges
 from skysift.formats.events import clocks, energies, grids, positions
 from skysift.formats.events.expressions import Expression
-from skysift.formats.events.good_times import GoodTimes, read_good_times
+from skysift.formats.events.good_times import GoodTimes, assigned, read_good_times
 from skysift.formats.events.placing import REASONS, Rules
 from skysift.formats.events.sorting import ListedFile, sort_events
 from skysift.formats.events.voxel_lists import Counts, ListFolder, Numbering
@@ -36,11 +36,13 @@ from skysift.store.arrays import Array, Cache
 from skysift.store.folder import Folder
 from skysift.store.locations import folder_at
 from skysift.store.publishing import Destination
+from skysift.wording import first_few
 
-VERSION = 1
+VERSION = 2
 OWN = "own"
 
 _YES, _NO = "(?i:own|true|yes|1)", "(?i:false|no|0)"
+_OWN_TABLES = r"(?i:own)(?:\[([^\[\]]+)\])?"  # as in own[FLAREGTI]
 
 
 def _files(value: Any) -> list[str]:
@@ -115,11 +117,11 @@ def bin_events(
     gti: Annotated[
         Any,
         Option(
-            "Keep events in the good times of this file, or in each list's own.",
+            "Keep events in the good times of this file, or in each list's own: own, 'own[FLAREGTI]'.",
             _gti,
             "SRC|own",
             repeated=True,
-            paths=f"(?!({_YES}|{_NO})$)(?P<path>.*)",
+            paths=f"(?!({_YES}|{_NO}|{_OWN_TABLES})$)(?P<path>.*)",
         ),
     ] = None,
     sky_columns: Annotated[
@@ -129,7 +131,7 @@ def bin_events(
         ),
     ] = None,
     energy_column: Annotated[
-        Any, Option("The energy, if not ENERGY or PI: '0.04*PI+1.6 keV'.", energies.energy_column, "FORMULA")
+        Any, Option("The energy, if not ENERGY or PI: '10**logE GeV'.", energies.energy_column, "FORMULA")
     ] = None,
     output: Output = None,
     overwrite: Overwrite = False,
@@ -148,12 +150,13 @@ def bin_events(
     """
     options = {name: _shown(value) for name, value in locals().items() if name not in ("output", "overwrite")}
     origins: tuple[Folder, ...] = ()
+    channels = None
     if like is None:
         layout = grids.described_grid(center, width, pixel_size, projection, nside, frame)
     elif any(value is not None for value in (center, width, pixel_size, projection, nside)):
         raise OptionError("--like gives the grid, so it cannot be described as well. Drop one of the two.")
     else:
-        layout, origins = grids.grid_like(like, frame)
+        layout, origins, channels = grids.grid_like(like, frame)
     layout = grids.with_bins(layout, energy_edges, time_edges)
     epochs, bands = layout.axis("time"), layout.axis("energy") or layout.band
     if energy_column and not bands:
@@ -162,13 +165,23 @@ def bin_events(
         )
 
     files = _listed(src_list(events))
-    gti_files = [ListedFile(src) for text in gti or () if text != OWN for src in expand(text)]
-    good_times = [part for file in gti_files for part in _good_times(file)]
-    own = OWN in (gti or ())
+    own = {text: match[1] for text in gti or () if (match := re.fullmatch(_OWN_TABLES, text))}
+    gti_files = [ListedFile(src) for text in gti or () if text not in own for src in expand(text)]
     rules = Rules(
-        VERSION, layout.geometry, epochs, bands, where or [], good_times, own, sky_columns, energy_column
+        version=VERSION,
+        geometry=layout.geometry,
+        epochs=epochs,
+        bands=bands,
+        channels=None if energy_edges or energy_column or layout.axis("energy") else channels,
+        where=where or [],
+        good_times=assigned([part for file in gti_files for part in _good_times(file)]),
+        own_good_times=list(own.values()),
+        sky_columns=sky_columns,
+        energy_column=energy_column,
     )
 
+    if rules.channels:  # the coordinates need not show them, and a change must not leave the output as it is
+        options["channels"] = str(rules.channels.ranges)
     job = Job("bin", VERSION, options, layout.coords(), [*files, *gti_files], origins)
 
     def plan(driver: Driver) -> list[Pass]:
@@ -230,9 +243,15 @@ def _summing(files: list[ListedFile], rules: Rules, layout: MapGrid, output: Pat
             f"{file} counts time from {clock} and {other} from {other_clock}, so the same seconds are "
             "different times. Give --time-edges in MJD or as dates."
         )
+    if {"barycentre", "telescope"} <= set(places := found["places"]):
+        raise InputError(
+            f"The times of {places['barycentre']} are barycentred and those of {places['telescope']} are not "
+            "(TIMEREF), so they differ by up to 500 s. Apply the same barycentric correction to both, or use "
+            "epochs of a day or more."
+        )
     total = found["tally"].get("counts", 0)
     counts = Counts(lists, found["lists"], "int32" if total < 1 << 31 else "int64")
-    return _Sum(grid, counts, total, _report(found["tally"], rules, len(files)))
+    return _Sum(grid, counts, total, _report(found["tally"], list(found["no_good_time"]), rules, len(files)))
 
 
 def _masking(layout: MapGrid) -> list[Pass]:
@@ -243,21 +262,26 @@ def _masking(layout: MapGrid) -> list[Pass]:
     return [Copy(copy_grid(on_sky, together=True), "mask", "the mask", VARIABLES["mask"], on_sky, None)]
 
 
-def _report(tally: Mapping[str, int], rules: Rules, files: int) -> Summary:
+def _report(tally: Mapping[str, int], no_good_time: list[str], rules: Rules, files: int) -> Summary:
     events = tally.get("events", 0)
     dropped = {name: tally.get(f"cut {name}", 0) for name in rules.cuts}
     outside = {reason: tally.get(reason, 0) for reason in REASONS}
     binned = events - sum(dropped.values()) - sum(outside.values())
     report = {"files": files, "events": events, "dropped": dropped, "outside": sum(outside.values())}
     report |= {"outside_by": outside, "binned": binned}
+    warnings = []
+    if no_good_time:
+        warnings.append(
+            f"The good times of {first_few(no_good_time, 5)} are empty, so no event there counts."
+        )
     if not binned:
         way = (
             "Check the cuts, and the grid's place, frame, bands and epochs."
             if events
             else "The lists are empty."
         )
-        report["warnings"] = [f"No event is in the cube. {way}"]
-    return report
+        warnings.append(f"No event is in the cube. {way}")
+    return report | {"warnings": warnings} if warnings else report
 
 
 @dataclass(frozen=True, eq=False)

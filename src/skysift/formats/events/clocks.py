@@ -1,5 +1,6 @@
 """What the times of a list or a map mean, by the OGIP and FITS keywords, and `--time-edges`."""
 
+import dataclasses
 import re
 from dataclasses import dataclass
 from typing import Any
@@ -26,6 +27,7 @@ _BEHIND_TT = {
     "IAT": TAI_BEHIND_TT,
     "GPS": 51.184,
 }
+_UTC = ("UTC", "GMT")
 _NO_SCALE = ("", "MJD", "JD")  # OGIP lets TIMESYS name a way to count days
 _EDGES = (
     "rising edges in MJD or in seconds on the mission's clock, as in 54682,54689,54696MJD, "
@@ -34,37 +36,90 @@ _EDGES = (
 
 
 @dataclass(frozen=True)
+class TimeScale:
+    """A TIMESYS, and the header that states it."""
+
+    stated: str = "TT"
+    header: str = ""
+
+    @property
+    def name(self) -> str:
+        return self.stated.partition("(")[0].strip().upper()  # without its realisation, as in UTC(NIST)
+
+    @property
+    def base(self) -> str:
+        """TT if it converts to that, or else itself, as with ROSAT's spacecraft clock."""
+        return "TT" if self.name in (*_BEHIND_TT, *_UTC, *_NO_SCALE) else self.name
+
+    def behind_base(self, mjd: float) -> float:
+        """In seconds, on that date."""
+        return float(utc_behind_tt(mjd)) if self.name in _UTC else _BEHIND_TT.get(self.name, 0.0)
+
+    def check_converts_to(self, other: "TimeScale") -> None:
+        if self.base != other.base:
+            odd, rest = (other, self) if self.base == "TT" else (self, other)
+            raise InputError(
+                f"{odd.header}: TIMESYS is '{odd.stated}', which skysift cannot relate to {rest.base}. Keep "
+                "to seconds and good times on that clock, or convert the times to TT, TDB, TAI, GPS or UTC."
+            )
+
+
+@dataclass(frozen=True)
 class Clock:
     """A value t is t * unit + zero seconds after the reference."""
 
-    reference: tuple[float, float] | None  # a whole MJD in TT, and seconds after it
+    reference: tuple[float, float] | None  # a whole MJD in the scale's base, and seconds after it
     zero: float = 0.0
     unit: float = 1.0
+    scale: TimeScale = TimeScale()
 
     @staticmethod
     def of(table: Table, column: Column, default: "Clock | None" = None) -> "Clock":
         """`default` supplies what neither the table's header nor the primary one states."""
         return _clock(table, column.unit, default)
 
+    @staticmethod
+    def of_events(table: Table, column: Column) -> "Clock":
+        """Puts each event in the middle of its frame, wherever in it TIMEPIXR says that the stamp lies."""
+        clock = Clock.of(table, column)
+        stamp = table.stating("TIMEPIXR").number_of("TIMEPIXR", 0.5)
+        if not 0 <= stamp <= 1:
+            raise InputError(f"{table}: TIMEPIXR is {stamp}, but must be from 0 to 1. Mend the header.")
+        if stamp == 0.5:
+            return clock
+        unit = _seconds(table, table.stating("TIMEUNIT").get("TIMEUNIT"))
+        frame = table.stating("TIMEDEL").number_of("TIMEDEL", 0.0) * unit
+        return dataclasses.replace(clock, zero=clock.zero + (0.5 - stamp) * frame)
+
     def origin(self) -> str:
         """The reference in words, to about 0.1 s, since headers round it."""
-        return (
-            f"MJD {self.reference[0] + self.reference[1] / DAY:.6f}" if self.reference else "no stated MJDREF"
-        )
+        if not self.reference:
+            return "no stated MJDREF"
+        scale = "" if self.scale.base == "TT" else f" in {self.scale.base}"
+        return f"MJD {self.reference[0] + self.reference[1] / DAY:.6f}{scale}"
 
     def values(self, times: Floats, clock: "Clock") -> Floats:
         """Another clock's values as this one's. Without a reference, it is taken to share this one's."""
         shift = clock.zero - self.zero
         if clock.reference and self.reference:
+            clock.scale.check_converts_to(self.scale)
             (day, seconds), (own_day, own_seconds) = clock.reference, self.reference
             shift += (day - own_day) * DAY + (seconds - own_seconds)
         return times * (clock.unit / self.unit) + shift / self.unit
 
 
+def is_barycentred(table: Table) -> bool | None:
+    """Whether its times are those at the solar system's barycentre, if its header says."""
+    place = table.stating("TIMEREF", "TREFPOS").get("TIMEREF", "TREFPOS")
+    return None if place is None else str(place).upper().startswith(("SOLARSYS", "BARY"))
+
+
 def dated(axis: Axis, hdu: Hdu) -> Axis:
     """A map's times as MJD in TT, if the header says from when they count."""
     table = Table(hdu, [hdu])
-    if axis.name != "time" or str(axis.units).upper() == "MJD" or not (start := _reference(table, None)):
+    if axis.name != "time" or str(axis.units).upper() == "MJD":
+        return axis
+    if not (start := _reference(table, _scale(table, None))):
         return axis
     clock, days = _clock(table, axis.units, None), _days_since(start[0])
     return axis.converted(lambda times: start[0] + days.values(times, clock), "MJD")
@@ -72,7 +127,7 @@ def dated(axis: Axis, hdu: Hdu) -> Axis:
 
 def epoch_edges(table: Table, column: Column, epochs: Axis) -> tuple[Floats, Floats]:
     """The epochs' edges as values of a time column."""
-    clock, edges = Clock.of(table, column), np.array([epochs.low, epochs.high])
+    clock, edges = Clock.of_events(table, column), np.array([epochs.low, epochs.high])
     if epochs.units != "MJD":
         low, high = clock.values(edges, Clock(None, unit=_seconds(table, epochs.units)))
     elif clock.reference is None:
@@ -130,38 +185,37 @@ def _clock(table: Table, unit: str | None, default: Clock | None) -> Clock:
     keyword_unit = _seconds(table, stated_unit) if stated_unit else default.unit if default else 1.0
     hdu = table.hdu if default else table.stating("TIMEZERO", "TIMEZERI", "TIMEOFFS")
     zero = _split(hdu, "TIMEZERI", "TIMEZERF", "TIMEZERO") or _split(hdu, "", "", "TIMEOFFS")
+    scale = _scale(table, default)
+    reference = _reference(table, scale)
+    if reference is None and default:
+        reference, scale = default.reference, default.scale
     return Clock(
-        _reference(table, default.reference if default else None),
+        reference,
         sum(zero) * keyword_unit if zero else default.zero if default else 0.0,
         _seconds(table, unit) if unit else keyword_unit,
+        scale,
     )
 
 
-def _reference(table: Table, default: tuple[float, float] | None) -> tuple[float, float] | None:
+def _scale(table: Table, default: Clock | None) -> TimeScale:
+    hdu = table.stating("TIMESYS")
+    if (stated := hdu.get("TIMESYS")) is not None:
+        return TimeScale(str(stated), str(hdu))
+    return default.scale if default else TimeScale()
+
+
+def _reference(table: Table, scale: TimeScale) -> tuple[float, float] | None:
     hdu = table.stating("MJDREFI", "MJDREF", "JDREFI", "JDREF")
     if mjd := _split(hdu, "MJDREFI", "MJDREFF", "MJDREF"):
         whole, part = mjd
     elif jd := _split(hdu, "JDREFI", "JDREFF", "JDREF"):
         whole, part = jd[0] - JD_OF_MJD_0, jd[1]
     else:
-        return default
+        return None
     if not whole + part:  # as some writers fill in an unknown reference
-        return default
+        return None
     day = float(np.floor(whole))
-    return day, (whole - day + part) * DAY + _behind_tt(table.stating("TIMESYS"), whole + part)
-
-
-def _behind_tt(hdu: Hdu, mjd: float) -> float:
-    stated = str(hdu.get("TIMESYS", default=""))
-    scale = stated.partition("(")[0].strip().upper()  # without its realisation, as in UTC(NIST)
-    if scale in ("UTC", "GMT"):
-        return float(utc_behind_tt(mjd))
-    if scale not in (*_BEHIND_TT, *_NO_SCALE):
-        raise InputError(
-            f"{hdu}: TIMESYS is '{stated}', which skysift cannot relate to TT. Convert the times to TT, TDB, "
-            "TAI, GPS or UTC, or mend the header."
-        )
-    return _BEHIND_TT.get(scale, 0.0)
+    return day, (whole - day + part) * DAY + scale.behind_base(whole + part)
 
 
 def _split(hdu: Hdu, whole: str, fraction: str, both: str) -> tuple[float, float] | None:

@@ -11,12 +11,11 @@ import numpy as np
 
 from skysift.errors import InputError
 from skysift.formats.axes import Axis, energy_unit
+from skysift.formats.events.channels import ChannelSelection, Mission
 from skysift.formats.events.expressions import Expression
-from skysift.formats.events.intervals import Lookup
+from skysift.formats.events.intervals import Lookup, covered
 from skysift.formats.events.tables import Column, Rows, Table
 from skysift.kernels.types import Floats
-
-_PI_IN_EV = ("XMM", "EROSITA")  # by TELESCOP; XMM-Newton's pipeline calls the unit CHAN
 
 Energies = Callable[[Rows], Floats]
 
@@ -44,9 +43,8 @@ def band_edges(table: Table, given: EnergyColumn | None, bands: Axis) -> tuple[E
     name, energies, unit = _energies(table, given, physical=bool(bands.units))
     if bands.units and not unit:
         raise InputError(
-            f"{table}: {name} has no unit of energy, but the bands are in {bands.units}. Say how it gives "
-            f"the energy, as in --energy-column '{name} keV' or '0.04*{name}+1.6 keV'; or give "
-            "--energy-edges without a unit, to bin by its values."
+            f"{table}: {name} has no unit of energy, but the bands are in {bands.units}. "
+            f"{_how_to_calibrate(table, name)}; or give --energy-edges without a unit, to bin by its values."
         )
     if unit and not bands.units:
         raise InputError(
@@ -60,7 +58,37 @@ def band_edges(table: Table, given: EnergyColumn | None, bands: Axis) -> tuple[E
     if converted is not bands:  # 1.1 keV must be 1100 eV exactly, since events can be too
         edges = ([float(f"{edge:.14g}") for edge in side] for side in edges)
     low, high = map(np.array, edges)
+    if given and not given.formula.text.isidentifier():
+        # A formula may round a channel that starts on an edge to just below it.
+        low, high = (side - 1e-14 * np.abs(side) for side in (low, high))
     return energies, low, high
+
+
+def channel_edges(table: Table, selection: ChannelSelection) -> tuple[Energies, Floats, Floats] | None:
+    """The events' PI and the ranges of it that are selected, if this list has the same channels."""
+    if not _mission(table).shares_channels_with(selection.mission) or not (column := table.find("PI")):
+        return None
+    if selection.mission.pi_is_in_ev and {_unit(column), selection.unit} - {"eV", None}:
+        return None
+    low, high = np.array(selection.ranges).T
+    return partial(Rows.floats, column=column), *covered(low, np.nextafter(high, np.inf))
+
+
+def _mission(table: Table) -> Mission:
+    return Mission.of(table.hdu, table.hdus[0])
+
+
+def _how_to_calibrate(table: Table, name: str) -> str:
+    """A formula is offered only for the mission that it is known to hold for."""
+    if name.upper() != "PI":
+        return f"Add its unit, as in --energy-column '{name} keV', or write a formula there"
+    if scales := _mission(table).scales:
+        ways = (f"--energy-column '{scale.formula(name)}' for {scale.detector}" for scale in scales)
+        return f"Add {' or '.join(ways)}"
+    return (
+        "Look up the energies of its channels in the instrument's response or manual, and add "
+        f"--energy-column 'WIDTH*{name}+START keV' with those numbers"
+    )
 
 
 def _energies(table: Table, given: EnergyColumn | None, physical: bool) -> tuple[str, Energies, str | None]:
@@ -79,7 +107,7 @@ def _energies(table: Table, given: EnergyColumn | None, physical: bool) -> tuple
     if unit := (given and given.unit) or _unit(column):
         return column.name, values, unit
     if physical and column.name.upper() == "PI":
-        if str(table.stating("TELESCOP").get("TELESCOP")).upper().startswith(_PI_IN_EV):
+        if _mission(table).pi_is_in_ev:
             return column.name, values, "eV"
         if calibrated := _by_channel(table, column):
             return column.name, *calibrated

@@ -5,7 +5,7 @@ import math
 import os
 import re
 import warnings
-from typing import Any
+from typing import Any, NamedTuple
 
 import astropy.units as u
 import numpy as np
@@ -16,6 +16,7 @@ from astropy.wcs import PRJ_CODES
 from skysift.blocks.source import Source
 from skysift.errors import InputError, OptionError
 from skysift.formats.axes import Axis
+from skysift.formats.events.channels import ChannelSelection
 from skysift.formats.events.frames import Frame
 from skysift.formats.files import Scratch
 from skysift.formats.maps import MapGrid, MapReader
@@ -27,6 +28,7 @@ from skysift.sky.healpix import HealpixGeometry, check_nside, disc
 from skysift.sky.image import ImageGeometry, plain_wcs
 from skysift.store.folder import Folder
 from skysift.store.locations import folder_at
+from skysift.store.versions import is_store, product_file
 from skysift.wording import show_sizes
 
 MOST_VOXELS = 10**12
@@ -138,26 +140,40 @@ def _healpix(center: Any, width: Any, nside: int, frame: str) -> HealpixGeometry
     return HealpixGeometry(nside, frame, cells)
 
 
-def grid_like(like: xr.Dataset | PathLike, frame: str | None) -> tuple[MapGrid, tuple[Folder, ...]]:
-    """The grid of a Dataset, a store or a FITS map, and where that lies."""
-    if isinstance(like, xr.Dataset) or any(folder_at(like).stamp(key) for key in ("zarr.json", ".zgroup")):
-        source = Source.of(like)
-        layout, origins = _of_cube(source), source.origins
+class Like(NamedTuple):
+    """What `--like` gives."""
+
+    layout: MapGrid
+    origins: tuple[Folder, ...]  # where it lies
+    channels: ChannelSelection | None = None
+
+
+def grid_like(like: xr.Dataset | PathLike, frame: str | None) -> Like:
+    """From a Dataset, a store, a workflow's product or a FITS map."""
+    if not isinstance(like, xr.Dataset) and not is_store(folder_at(like)):
+        found = _of_file(os.fspath(like), frame)
+    elif not isinstance(like, xr.Dataset) and (exported := product_file(folder_at(like))):
+        found = _of_file(exported.path, frame)
     else:
-        layout, origins = _of_file(os.fspath(like), frame)
+        source = Source.of(like)
+        found = Like(_of_cube(source), source.origins)
+    return found._replace(layout=_in_frame(found.layout, frame))
+
+
+def _in_frame(layout: MapGrid, frame: str | None) -> MapGrid:
     geometry = layout.geometry
     if isinstance(geometry, HealpixGeometry) and not geometry.on_sky:
         if frame is None:
             raise InputError(
                 f"{layout.label} does not say which frame it is in. Add --frame galactic or icrs."
             )
-        return dataclasses.replace(layout, geometry=dataclasses.replace(geometry, frame_name=frame)), origins
+        return dataclasses.replace(layout, geometry=dataclasses.replace(geometry, frame_name=frame))
     if not geometry.on_sky:
         raise _not_on_sky(layout.label)
     own = Frame.of_grid(geometry, layout.label).name
     if frame not in (None, own.replace("fk5", "icrs")):
         raise OptionError(f"{layout.label} is in the frame {own}, but --frame says {frame}. Drop the option.")
-    return layout, origins
+    return layout
 
 
 def _of_cube(source: Source) -> MapGrid:
@@ -175,7 +191,7 @@ def _of_cube(source: Source) -> MapGrid:
     return MapGrid(source.label, geometry, axes, band if band and band.low is not None else None)
 
 
-def _of_file(text: str, frame: str | None) -> tuple[MapGrid, tuple[Folder, ...]]:
+def _of_file(text: str, frame: str | None) -> Like:
     src, *others = expand(text)
     if others:
         raise OptionError(f"--like takes one map, but {text} matches {len(others) + 1}. Name one of them.")
@@ -188,7 +204,9 @@ def _of_file(text: str, frame: str | None) -> tuple[MapGrid, tuple[Folder, ...]]
         raise type(error)(str(error).replace("--counts", "--like")) from None
     finally:
         reader.scratch.close()
-    return MapGrid(found.label, found.geometry, found.axes, found.band), (folder_at(src.path),)
+    channels = ChannelSelection.of(found.headers[0]) if found.headers else None
+    layout = MapGrid(found.label, found.geometry, found.axes, found.band)
+    return Like(layout, (folder_at(src.path),), channels)
 
 
 def _not_on_sky(label: str) -> InputError:

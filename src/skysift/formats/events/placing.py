@@ -1,5 +1,6 @@
 """From rows of events to voxel numbers: the cuts, then the sky, the epochs and the bands."""
 
+import contextlib
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -8,12 +9,14 @@ from typing import Any
 
 import numpy as np
 
-from skysift.formats.axes import Axis
-from skysift.formats.events.clocks import Clock, epoch_edges
-from skysift.formats.events.energies import EnergyColumn, band_edges
+from skysift.errors import InputError
+from skysift.formats.axes import DAY, Axis
+from skysift.formats.events.channels import ChannelSelection
+from skysift.formats.events.clocks import Clock, epoch_edges, is_barycentred
+from skysift.formats.events.energies import EnergyColumn, band_edges, channel_edges
 from skysift.formats.events.expressions import Expression
 from skysift.formats.events.frames import Frame
-from skysift.formats.events.good_times import GoodTimes, TimeCut, read_good_times
+from skysift.formats.events.good_times import GoodTimes, TimeCut, check_same_place, own_time_cuts
 from skysift.formats.events.intervals import Bins
 from skysift.formats.events.locating import locator
 from skysift.formats.events.positions import Positions, SkyColumns
@@ -34,9 +37,10 @@ class Rules:
     geometry: Geometry
     epochs: Axis | None
     bands: Axis | None
+    channels: ChannelSelection | None  # those of `--like`, in place of the band for lists that have the same
     where: list[Expression]
     good_times: list[GoodTimes]
-    own_good_times: bool
+    own_good_times: list[str | None]  # tables in each list's file, with None for its usual ones
     sky_columns: SkyColumns | None
     energy_column: EnergyColumn | None
 
@@ -56,21 +60,42 @@ class Placer:
         )
         self._locate = locator(self._positions, rules.geometry)
         self._cuts: list[tuple[str, Callable[[Rows], Any]]] = [(c.text, c.test(table)) for c in rules.where]
-        if rules.own_good_times:
-            self._cuts.append((GTI, TimeCut(table, read_good_times(table.hdus, None, table))))
+        self._table, self._uses_times = table, bool(rules.epochs or rules.good_times)
+        self._own = own_time_cuts(table, rules.own_good_times)
+        self._cuts += [(GTI, cut) for cut in self._own]
         if rules.good_times:
+            check_same_place(table, rules.good_times)
             self._cuts.append((GTI, TimeCut(table, rules.good_times)))
         self._axes: list[tuple[str, Callable[[Rows], Floats], Bins]] = []
-        self.clock = ""  # what must be the same in all files
+        self.clock = self.place = ""  # what must be the same in all files
         if rules.epochs:
             time = table.need("TIME", "binning in time")
             bins = Bins.of(*epoch_edges(table, time, rules.epochs), numbering.shares("time"))
             self._axes.append(("time", partial(Rows.floats, column=time), bins))
             if rules.epochs.units != "MJD":
                 self.clock = Clock.of(table, time).origin()
-        if rules.bands:
+            if (barycentred := is_barycentred(table)) is not None and _has_short_epochs(rules.epochs):
+                self.place = "barycentre" if barycentred else "telescope"
+        if rules.channels and (selected := channel_edges(table, rules.channels)):
+            channels, low, high = selected
+            self._axes.append(("energy", channels, Bins.of(low, high, np.zeros(len(low)))))
+        elif rules.bands:
             energies, low, high = band_edges(table, rules.energy_column, rules.bands)
             self._axes.append(("energy", energies, Bins.of(low, high, numbering.shares("energy"))))
+
+    @property
+    def lacks_good_time(self) -> bool:
+        """Whether the list has events, but tables that say that no time was good."""
+        return len(self._table) > 0 and any(cut.is_empty for cut in self._own)
+
+    def check_own_times(self) -> None:
+        """Where times decide what is binned, refuse a list whose own good times miss all its events."""
+        own = self._own
+        if self._uses_times and not own:
+            with contextlib.suppress(InputError):  # nobody asked for them, so the list need not have any
+                own = own_time_cuts(self._table, [None])
+        for cut in own:
+            cut.check_meets_events()
 
     def voxels(self, rows: Rows, tally: Counter[str]) -> list[Floats]:
         """Numbers with NaN for events that are out; several arrays if bins overlap.
@@ -95,3 +120,9 @@ class Placer:
             layers, lost = bins.add(values(rows), layers)
             tally[dim] += lost
         return layers
+
+
+def _has_short_epochs(epochs: Axis) -> bool:
+    """Whether any is under a day long, so that the 500 s of a barycentric correction matter."""
+    shortest = np.min(np.asarray(epochs.high) - np.asarray(epochs.low))
+    return bool(shortest * (DAY if epochs.units == "MJD" else 1) < DAY - 1)

@@ -78,7 +78,11 @@ class _Part:
 
 
 def sort_events(files: Sequence[ListedFile], rules: Rules, lists: ListFolder, output: str | None) -> Summary:
-    """Make the lists that are not there yet. Gives `tally`, `lists` with their blocks, and `clocks`."""
+    """Make the lists that are not there yet.
+
+    Gives `tally`, `lists` with their blocks, a file for each of the `clocks` and `places` that times refer
+    to, and the files that have `no_good_time`.
+    """
     recipe = digest(rules, lists.numbering)
     parts = [
         _Part(file, number, count, digest(recipe, file.path, file.listed, number, count))
@@ -125,12 +129,22 @@ class _Sort(Pass):
                 (name := f"{part.name}.{i}"): self.lists.write(name, voxels)
                 for i, voxels in enumerate(self._gathered(batches, tally))
             }
+            if not spans:  # only then, so that sound lists pay nothing for it
+                with _HEADERS:
+                    placer.check_own_times()
         part.file.check_current()
-        return {"tally": dict(tally), "lists": spans, "clocks": {placer.clock: part.file.label}}
+        return {
+            "tally": dict(tally),
+            "lists": spans,
+            "clocks": {placer.clock: part.file.label},
+            "places": {placer.place: part.file.label},
+            "no_good_time": {part.file.label: 1} if placer.lacks_good_time else {},
+        }
 
     def merge(self, total: Summary, part: Summary) -> Summary:
-        clocks = part.get("clocks", {}) | total.get("clocks", {})  # one file for each is enough
-        return super().merge(total, {**part, "clocks": {}}) | {"clocks": clocks}
+        # One file for each clock and place is enough.
+        examples = {key: part.get(key, {}) | total.get(key, {}) for key in ("clocks", "places")}
+        return super().merge(total, {**part, "clocks": {}, "places": {}}) | examples
 
     def _gathered(self, batches: Iterator[Any], tally: Counter[str]) -> Iterator[Any]:
         buffer, used = np.empty(LIST_LENGTH + BATCH, self.lists.numbering.dtype), 0
