@@ -134,3 +134,14 @@ def test_an_inclusive_disc_has_the_pixels_of_healpy(tmp_path, nside, region, cel
     cards = {"NSIDE": nside, "ORDERING": "NESTED", "INDXSCHM": "SPARSE", "HPX_REG": region}
     cube = skysift.read_fits(table(tmp_path / "a.fits", {"PIX": cells[:1], "VALUE": [1]}, **cards))
     assert_array_equal(cube.cell, cells)
+
+
+@pytest.mark.parametrize("ordering", [None, "nested"])
+@pytest.mark.parametrize("cards", [{"PIXTYPE": "HEALPIX", "ORDERING": "NUNIQ"}, {"ORDERING": "NUNIQ"}, {}])
+def test_a_multi_order_map_is_refused_as_such(tmp_path, cards, ordering):
+    columns = Table({"UNIQ": np.r_[4:15, 60:64], "COUNTS": np.ones(15, "i2")})
+    fits.BinTableHDU(columns, fits.Header(cards)).writeto(tmp_path / "map.fits")
+
+    with pytest.raises(skysift.InputError, match=r"map.fits\[1\] is a multi-order \(NUNIQ\)") as refusal:
+        skysift.read_fits(tmp_path / "map.fits", ordering=ordering)
+    assert "--ordering" not in str(refusal.value)

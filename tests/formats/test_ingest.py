@@ -394,3 +394,25 @@ def test_unusual_reference_systems(write, name, on_sky):
         write("a.fits", COUNTS[0], cards=header((20, 30), axes=("RA", "DEC")), RADECSYS=name), output="c.zarr"
     )
     assert ("RA---CAR" in skysift.info("c.zarr")["sky"]) == on_sky
+
+
+@pytest.mark.parametrize(
+    ("shape", "cards"), [((20, 30), {"CTYPE1": "DETX", "CTYPE2": "DETY"}), ((38, 38), {})]
+)
+def test_a_sky_image_is_chosen_over_one_in_detector_coordinates(write, shape, cards):
+    write("a.fits", COUNTS[0], fits.ImageHDU(np.ones(shape, "i2"), fits.Header(cards), name="IMAGE"))
+
+    cube = skysift.read_fits("a.fits", exposure="a.fits")
+
+    assert_array_equal([cube.counts, cube.exposure], [COUNTS[0]] * 2)
+    assert skysift.read_fits("a.fits[image]").counts.shape == shape
+
+
+def test_maps_that_could_each_be_meant_are_listed(write):
+    write("a.fits", COUNTS[0], fits.ImageHDU(COUNTS[1], name="ON"))  # which may share the primary's WCS
+    with pytest.raises(skysift.InputError, match="candidates are: 0 PRIMARY, 1 ON"):
+        skysift.read_fits("a.fits")
+
+    write("m.fits", COUNTS[0], *(fits.ImageHDU(COUNTS[1], name=name) for name in ("BACKGROUND", "NPRED")))
+    with pytest.raises(skysift.InputError, match="candidates are: 1 BACKGROUND, 2 NPRED"):
+        skysift.read_fits("a.fits[0]", model="m.fits")

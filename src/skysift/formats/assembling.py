@@ -36,8 +36,8 @@ def read_counts(reader: MapReader, texts: Sequence[str], dim: str, force: bool) 
     maps = [first]
     for src in sources[1:]:
         found = reader.read(src, "counts", first.geometry)
-        on_grid(first, found.geometry, found.label)  # both ways, so that no pixel with counts is dropped
-        maps.append(on_grid(found, first.geometry, first.label))
+        on_grid(first, found)  # both ways, so that no pixel with counts is dropped
+        maps.append(on_grid(found, first))
     counts = stack(maps, dim) if len(maps) > 1 or force else first
     bands = counts.axis(dim) if dim == "energy" and len(maps) > 1 else None
     if (
@@ -55,9 +55,7 @@ def read_counts(reader: MapReader, texts: Sequence[str], dim: str, force: bool) 
 def read_like(reader: MapReader, texts: Sequence[str], role: str, counts: MapGrid, dim: str) -> SkyMap:
     """One file for the whole cube, or one for each band or epoch."""
     sources = [src for text in texts for src in expand(text)]
-    maps = [
-        on_grid(reader.read(src, role, counts.geometry), counts.geometry, counts.label) for src in sources
-    ]
+    maps = [on_grid(reader.read(src, role, counts.geometry), counts) for src in sources]
     if role == "exposure" and (len(maps) == 1 or dim != "energy"):
         maps = [_at_band_centres(found, counts) for found in maps]
     if role in ("mask", "exclude", "exposure") and len(maps) == 1:  # these may serve any band
@@ -137,11 +135,14 @@ def stack(maps: Sequence[SkyMap], dim: str, dated: bool = True) -> SkyMap:
         warnings.warn("Every epoch states the same start time, so the cube carries no times.", stacklevel=2)
         joined = Axis(dim, joined.size)
     label = first.label + (f" and {len(maps) - 1} more" if len(maps) > 1 else "")
+    # One WCS serves all planes, so it must be true of each.
+    grid = next((found for found in maps if found.undistorted), first)
     return SkyMap(
         label,
-        first.geometry,
+        grid.geometry,
         (joined, *others),
         first.band if dim != "energy" else None,
+        grid.undistorted,
         array=array,
         units=first.units,
     )

@@ -1,6 +1,7 @@
 """One map of a file, whatever its form, with its geometry and its other axes."""
 
 import math
+import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -17,13 +18,13 @@ from skysift.formats.files import InputFile, Scratch
 from skysift.formats.hdus import Hdu, find_hdu, listing, read_hdus
 from skysift.formats.naming import Src
 from skysift.formats.raw import Bytes, ImageArray, column_values, image_values, npy_values
-from skysift.formats.sky_headers import image_axes, image_geometry
+from skysift.formats.sky_headers import image_geometry, sky_axes, unread_distortion
 from skysift.sky.geometry import Geometry
 from skysift.sky.healpix import HealpixGeometry, check_nside, frame_name, nside_of
 from skysift.sky.image import ImageGeometry
 from skysift.store.arrays import Array
 
-# The HDU names that say what a map is for, best first.
+# The HDU names that say what a map is for.
 ROLES = {
     "counts": ("COUNTS", "COUNT", "CNTS", "COUNTS_MAP", "COUNT MAP"),
     "model": ("BACKGROUND", "MODEL", "NPRED", "BKG", "BKGMAP"),
@@ -41,6 +42,8 @@ class MapGrid:
     geometry: Geometry
     axes: tuple[Axis, ...] = ()
     band: Axis | None = None  # of a map with no energy axis
+    # Where a distortion cannot be read, `geometry` has no sky. The rest of the WCS still tells grids apart.
+    undistorted: Geometry | None = None
 
     def axis(self, name: str) -> Axis | None:
         return next((axis for axis in self.axes if axis.name == name), None)
@@ -180,7 +183,7 @@ class MapReader:
         ):
             axes, band = read_axes(hdu, table, {n: size for n, size in lengths.items() if n > 1})
             return self._whole_sky(str(hdu), hdu, values, axes[::-1], band)
-        x, y = image_axes(hdu)
+        x, y = sky_axes(hdu) or (1, 2)
         others = {number: size for number, size in lengths.items() if number not in (x, y)}
         if len(others) > MOST_AXES:
             raise InputError(
@@ -195,18 +198,31 @@ class MapReader:
         }
         names = {x: "x", y: "y", **{number: axis.name for number, axis in kept.items()}}
         array = ImageArray(image_values(hdu), str(hdu.number), tuple(names.get(n) for n in reversed(lengths)))
-        geometry = image_geometry(hdu, (x, y), (lengths[y], lengths[x]))
+        geometry, undistorted = image_geometry(hdu, (x, y), (lengths[y], lengths[x])), None
+        if keyword := unread_distortion(hdu):
+            warnings.warn(
+                f"{hdu} has a distortion ({keyword}) that skysift cannot apply, so it gives no sky "
+                "positions, only pixels. To get them, replace the distortion with SIP polynomials.",
+                stacklevel=2,
+            )
+            geometry, undistorted = ImageGeometry.of(None, (lengths[y], lengths[x])), geometry
         return SkyMap(
             str(hdu),
             geometry,
             tuple(kept.values())[::-1],
             band,
+            undistorted,
             array=array,
             units=hdu.get("BUNIT"),
             headers=(hdu, hdus),
         )
 
     def _table(self, hdu: Hdu, hdus: list[Hdu], column: str | None, role: str) -> SkyMap:
+        if _is_multi_order(hdu):
+            raise InputError(
+                f"{hdu} is a multi-order (NUNIQ) HEALPix map, whose pixels differ in size, but a cube has "
+                "one NSIDE. Flatten it to one NSIDE, in RING or NESTED order."
+            )
         table = bands_table(hdu, hdus)
         if not _is_healpix(hdu):
             raise InputError(
@@ -239,7 +255,7 @@ class MapReader:
 
 def is_map(hdu: Hdu) -> bool:
     if hdu.shape is None:
-        return _is_healpix(hdu) or hdu.get("WCSSHAPE") is not None
+        return _is_healpix(hdu) or _is_multi_order(hdu) or hdu.get("WCSSHAPE") is not None
     return math.prod(hdu.shape) > 0 and (len(hdu.shape) > 1 or (bool(hdu.shape) and _is_healpix(hdu)))
 
 
@@ -249,13 +265,20 @@ def _is_healpix(hdu: Hdu) -> bool:
     return hdu.shape is None and hdu.get("NSIDE") is not None and hdu.get("ORDERING") is not None
 
 
+def _is_multi_order(hdu: Hdu) -> bool:
+    if ordering := hdu.get("ORDERING"):
+        return str(ordering).upper() == "NUNIQ"
+    return "UNIQ" in (name.upper() for name in hdu.columns)
+
+
 def _obvious(hdus: list[Hdu], role: str) -> Hdu:
-    """The HDU named for the role, or else the only map. The primary may be anything, so it is not assumed."""
+    """The HDU named for the role, or else the only map of the sky. The primary may be anything."""
     maps = [hdu for hdu in hdus if is_map(hdu)] or [hdu for hdu in hdus if hdu.shape]
     label = hdus[0].file.label
-    for name in ROLES.get(role, ()):
-        if len(named := [hdu for hdu in maps if hdu.name == name]) == 1:
-            return named[0]
+    maps = _without_detector_images(maps, role)
+    if len(named := [hdu for hdu in maps if hdu.name in ROLES.get(role, ())]) == 1:
+        return named[0]
+    maps = named or maps
     if any(hdu.name == "EVENTS" for hdu in hdus):
         image = f", or name its image, as in '{maps[0]}'" if maps else ""
         raise InputError(f"{label} is an event list. Make a cube of it with `skysift bin`{image}.")
@@ -268,6 +291,21 @@ def _obvious(hdus: list[Hdu], role: str) -> Hdu:
             f"{listing(maps)}. Name one, as in --{role} '{likely}'."
         )
     return maps[0]
+
+
+def _without_detector_images(maps: list[Hdu], role: str) -> list[Hdu]:
+    """Beside a sky image, eSASS may write one in detector coordinates, and Hubble its distortion tables."""
+    sky_shapes = {hdu.shape[-2:] for hdu in maps if hdu.shape and sky_axes(hdu)}
+
+    def may_be_on_sky(hdu: Hdu) -> bool:
+        if hdu.shape is None or _is_healpix(hdu) or sky_axes(hdu):
+            return True
+        # Some pipelines write the WCS in only one of the HDUs that share it.
+        return hdu.get("CTYPE1") is None and hdu.shape[-2:] in sky_shapes
+
+    if not sky_shapes:
+        return maps
+    return [hdu for hdu in maps if may_be_on_sky(hdu) or hdu.name in ROLES.get(role, ())]
 
 
 def _maps_in(hdus: list[Hdu]) -> str:

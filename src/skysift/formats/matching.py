@@ -11,17 +11,17 @@ from skysift.formats.healpix_tables import CellArray
 from skysift.formats.maps import MapGrid, SkyMap
 from skysift.schema import PLURAL
 from skysift.sky.comparison import grid_difference
-from skysift.sky.geometry import Geometry
 from skysift.sky.healpix import HealpixGeometry
 
 EDGE_TOLERANCE = 1e-4
 
 
-def on_grid(found: SkyMap, grid: Geometry, owner: str) -> SkyMap:
+def on_grid(found: SkyMap, owner: MapGrid) -> SkyMap:
     """A HEALPix map may cover more sky than the grid, and is then read only there."""
-    if difference := grid_difference(found.geometry, grid):
+    grid = owner.undistorted or owner.geometry
+    if difference := grid_difference(found.undistorted or found.geometry, grid):
         raise InputError(
-            f"{found.label} and {owner} are on different grids: {difference}. "
+            f"{found.label} and {owner.label} are on different grids: {difference}. "
             "Make both on the same grid; skysift does not resample."
         )
     if isinstance(found.array, CellArray) and isinstance(grid, HealpixGeometry):

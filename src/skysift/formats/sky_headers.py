@@ -9,7 +9,7 @@ from astropy.wcs import WCS
 
 from skysift.errors import InputError
 from skysift.formats.hdus import Hdu
-from skysift.sky.image import ImageGeometry, move_reference
+from skysift.sky.image import ImageGeometry, move_reference, undo_rounding
 
 _LONGITUDE = re.compile(r"RA(-|$)|.LON|..LN", re.IGNORECASE)
 _LATITUDE = re.compile(r"DEC(-|$)|.LAT|..LT", re.IGNORECASE)
@@ -18,13 +18,22 @@ _OF_TWO_AXES = re.compile(r"(PC|CD)0*(\d)(?:_|00)0*(\d)")
 _OF_THE_SKY = re.compile(
     r"LONPOLE|LATPOLE|PROJP\d|RADESYS|RADECSYS|EQUINOX|EPOCH|(A|B|AP|BP)_(ORDER|\d+_\d+)"
 )
+# Those of FITS WCS paper IV, and Hubble's detector-to-image tables in their new and old form.
+_DISTORTION = re.compile(r"(CPDIS|CQDIS|D2IMDIS)\d|AXISCORR")
 
 
-def image_axes(hdu: Hdu) -> tuple[int, int]:
-    """The FITS numbers of the x and y axes: those on the sky, or else the first two."""
+def sky_axes(hdu: Hdu) -> tuple[int, int] | None:
+    """The FITS numbers of an image's two celestial axes, if it has them."""
     types = {i: str(hdu.get(f"CTYPE{i}", default="")) for i in range(1, len(hdu.shape or ()) + 1)}
     on_sky = [i for i, ctype in types.items() if _LONGITUDE.match(ctype) or _LATITUDE.match(ctype)]
-    return (on_sky[0], on_sky[1]) if len(on_sky) == 2 else (1, 2)
+    return (on_sky[0], on_sky[1]) if len(on_sky) == 2 else None
+
+
+def unread_distortion(hdu: Hdu) -> str | None:
+    """The keyword of a distortion that `image_geometry` leaves out, if the header has one."""
+    if str(hdu.get("CTYPE1")).upper().endswith(("-TNX", "-ZPX")) and "WAT1_001" in hdu.header:
+        return "WAT1_001"  # IRAF's polynomials
+    return next((key for key in hdu.header if _DISTORTION.fullmatch(key)), None)
 
 
 def image_geometry(hdu: Hdu, axes: tuple[int, int], shape: tuple[int, int]) -> ImageGeometry:
@@ -43,8 +52,6 @@ def image_geometry(hdu: Hdu, axes: tuple[int, int], shape: tuple[int, int]) -> I
             header[name] = _value(hdu, key)
     if "CTYPE1" not in header or "CTYPE2" not in header:
         return ImageGeometry.of(None, shape)
-    if any(key.startswith(("CPDIS", "D2IM")) for key in hdu.header):
-        warnings.warn(f"{hdu}: its distortion tables are left out of the WCS.", stacklevel=2)
     return ImageGeometry.of(_parse(hdu, header, shape), shape)
 
 
@@ -82,4 +89,6 @@ def _parse(hdu: Hdu, header: fits.Header, shape: tuple[int, int]) -> WCS:
     ends = (np.array([1, shape[1]]) - wcs.wcs.crpix[0]) * wcs.pixel_scale_matrix[0, 0]
     if celestial and abs(ends).max() > 180:
         move_reference(wcs, (shape[1] - 1) / 2)
+    if celestial:
+        undo_rounding(wcs, shape)
     return wcs

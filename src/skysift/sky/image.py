@@ -182,6 +182,27 @@ def move_reference(wcs: WCS, column: float) -> bool:
     return True
 
 
+def undo_rounding(wcs: WCS, shape: tuple[int, int]) -> None:
+    """Shrink the pixels of a plate carrée map whose outermost centres overshoot a pole or the seam by a hair.
+
+    A CDELT that was rounded up does that, and wcslib then puts those whole rows or columns off the sky.
+    """
+    (step_x, skew_x), (skew_y, step_y) = wcs.pixel_scale_matrix
+    if not wcs.wcs.ctype[0].endswith("CAR") or abs(skew_x) + abs(skew_y) > 1e-9:
+        return
+    shrink = np.ones(2)
+    for axis, (size, step) in enumerate([(shape[1], abs(step_x)), (shape[0], abs(step_y))]):
+        limit = 90 if axis == wcs.wcs.lat else 180
+        farthest = np.abs(np.array([1, size]) - wcs.wcs.crpix[axis]).max() * step
+        if limit < farthest < limit + _SLACK * step:
+            shrink[axis] = limit / farthest
+    if wcs.wcs.has_cd() and not wcs.wcs.has_pc():
+        wcs.wcs.cd = wcs.wcs.cd * shrink
+    else:
+        wcs.wcs.cdelt = wcs.wcs.get_cdelt() * shrink
+    wcs.wcs.set()
+
+
 def plain_wcs(
     frame: str, projection: str, shape: tuple[int, int], scale: float, centre: tuple[float, float]
 ) -> WCS:
