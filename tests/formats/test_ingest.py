@@ -416,3 +416,32 @@ def test_maps_that_could_each_be_meant_are_listed(write):
     write("m.fits", COUNTS[0], *(fits.ImageHDU(COUNTS[1], name=name) for name in ("BACKGROUND", "NPRED")))
     with pytest.raises(skysift.InputError, match="candidates are: 1 BACKGROUND, 2 NPRED"):
         skysift.read_fits("a.fits[0]", model="m.fits")
+
+
+@pytest.mark.parametrize("output", [None, "c.zarr"])
+def test_totals_count_only_usable_pixels(write, output):
+    draws = np.random.default_rng(1).random((5, *COUNTS.shape))
+    counts, model = np.where(draws[0] < 0.1, np.nan, COUNTS), np.where(draws[1] < 0.1, np.nan, draws[2])
+    mask, exposure = draws[3, 0] < 0.8, np.floor(draws[4] * 8) - 1
+
+    summary = skysift.read_fits(
+        write("n.fits", counts, bands()),
+        model=write("m.fits", model),
+        mask=write("k.fits", mask.astype("u1")),
+        exposure=write("x.fits", exposure),
+        output=output,
+    ).skysift.summary()
+
+    usable = np.isfinite(counts + model) & mask & (exposure > 0)
+    assert summary["counts_total"] == counts[usable].sum()
+    assert summary["model_total"] == pytest.approx(model[usable].sum())
+    assert summary["share_unmasked"] == usable.mean()
+
+
+def test_a_model_of_all_bands_is_totalled_once(write):
+    cube = skysift.read_fits(
+        write("n.fits", COUNTS, bands()),
+        model=write("m.fits", np.full((20, 30), 9.0)),
+        mask=write("k.fits", np.ones((3, 20, 1)) * (np.arange(30) < 10)),
+    )
+    assert cube.skysift.summary()["model_total"] == 9 * 20 * 10

@@ -14,6 +14,7 @@ from skysift.formats.derived import Interpolated, Squeezed, Stacked
 from skysift.formats.maps import MapGrid, MapReader, SkyMap
 from skysift.formats.matching import on_axes, on_grid, same_bins
 from skysift.formats.naming import Src, expand
+from skysift.formats.units import exposures_in_one_unit, models_in_one_unit
 from skysift.schema import PLURAL
 from skysift.sky.geometry import geometry_of
 from skysift.sky.image import ImageGeometry
@@ -21,9 +22,8 @@ from skysift.store.arrays import Array
 from skysift.store.locations import folder_at
 
 
-def read_counts(reader: MapReader, texts: Sequence[str], dim: str, force: bool) -> SkyMap:
-    """`force` gives even a single file the dimension `dim`."""
-    sources = [src for text in texts for src in expand(text)]
+def read_counts(reader: MapReader, sources: Sequence[Src], dim: str) -> tuple[SkyMap, list[int]]:
+    """The counts, and how many planes along `dim` each source fills. Even a single epoch gets its axis."""
     named: dict[Any, Src] = {}
     for src in sources:
         if (
@@ -38,7 +38,7 @@ def read_counts(reader: MapReader, texts: Sequence[str], dim: str, force: bool) 
         found = reader.read(src, "counts", first.geometry)
         on_grid(first, found)  # both ways, so that no pixel with counts is dropped
         maps.append(on_grid(found, first))
-    counts = stack(maps, dim) if len(maps) > 1 or force else first
+    counts = stack(maps, dim) if len(maps) > 1 or dim == "time" else first
     bands = counts.axis(dim) if dim == "energy" and len(maps) > 1 else None
     if (
         bands
@@ -49,13 +49,17 @@ def read_counts(reader: MapReader, texts: Sequence[str], dim: str, force: bool) 
         raise InputError(
             f"Some of {counts.label} hold the same bands: {bands}. If they are epochs, add --stack time."
         )
-    return counts
+    return counts, [found.array.sizes.get(dim, 1) for found in maps]
 
 
 def read_like(reader: MapReader, texts: Sequence[str], role: str, counts: MapGrid, dim: str) -> SkyMap:
     """One file for the whole cube, or one for each band or epoch."""
     sources = [src for text in texts for src in expand(text)]
     maps = [on_grid(reader.read(src, role, counts.geometry), counts) for src in sources]
+    if role == "exposure":
+        maps = exposures_in_one_unit(maps)
+    elif role == "model":
+        maps = models_in_one_unit(maps)
     if role == "exposure" and (len(maps) == 1 or dim != "energy"):
         maps = [_at_band_centres(found, counts) for found in maps]
     if role in ("mask", "exclude", "exposure") and len(maps) == 1:  # these may serve any band
@@ -69,26 +73,22 @@ def read_like(reader: MapReader, texts: Sequence[str], role: str, counts: MapGri
             f"--{role} gives {size} {PLURAL[dim]} ({stacked.label}), but the counts have {wanted}. "
             f"Give one file for each.{named}"
         )
-    periods, epochs = _joined([found.period for found in maps], "time", len(maps)), counts.axis("time")
-    if (
-        role == "model"
-        and dim == "time"
-        and epochs
-        and periods.size == epochs.size
-        and periods.units == epochs.units
-    ):
-        _check_periods(maps, periods, epochs)
+    if role == "model" and dim == "time" and (epochs := counts.axis("time")):
+        _check_periods(maps, epochs)
     return on_axes(stacked, counts)
 
 
-def _check_periods(maps: Sequence[SkyMap], periods: Axis, epochs: Axis) -> None:
+def _check_periods(maps: Sequence[SkyMap], epochs: Axis) -> None:
     """Models that state times of their own must be in the order of the counts."""
+    periods = _joined([found.period for found in maps], "time", len(maps))
+    if periods.size != epochs.size or periods.units != epochs.units:
+        return
     if periods.low is None or periods.high is None or epochs.low is None or epochs.high is None:
         return
     if np.ptp(periods.low) and (apart := (periods.high <= epochs.low) | (periods.low >= epochs.high)).any():
         raise InputError(
             f"{maps[int(apart.argmax())].label} is paired with epoch {apart.argmax()}, but was made for "
-            "other times (TSTART, TSTOP). Name the models in the order of the counts."
+            "other times (TSTART and TSTOP, or GTI). Name the models in the order of the counts."
         )
 
 
@@ -131,6 +131,10 @@ def stack(maps: Sequence[SkyMap], dim: str, dated: bool = True) -> SkyMap:
         dated and np.ptp(joined.centres if joined.centres is not None else 0)
     ):
         joined = Axis(dim, joined.size)
+    if dim == "time" and dated and joined.centres is None and any(_has_values(part) for part in parts):
+        undated = [found.label for found, part in zip(maps, parts, strict=True) if not _has_values(part)]
+        cause = f"{undated[0]} states no times" if undated else "The epochs' times are on different clocks"
+        warnings.warn(f"{cause}, so the cube carries none.", stacklevel=2)
     if dim == "time" and joined.low is not None and len(maps) > 1 and not np.ptp(joined.low):
         warnings.warn("Every epoch states the same start time, so the cube carries no times.", stacklevel=2)
         joined = Axis(dim, joined.size)
@@ -146,6 +150,10 @@ def stack(maps: Sequence[SkyMap], dim: str, dated: bool = True) -> SkyMap:
         array=array,
         units=first.units,
     )
+
+
+def _has_values(axis: Axis | None) -> bool:
+    return axis is not None and axis.centres is not None
 
 
 def _joined(parts: Sequence[Axis | None], dim: str, size: int) -> Axis:

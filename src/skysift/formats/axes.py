@@ -77,6 +77,10 @@ class Axis:
             if values is not None
         }
 
+    def part(self, bins: slice) -> "Axis":
+        taken = self.converted(lambda values: values[bins], self.units)
+        return dataclasses.replace(taken, size=len(range(self.size)[bins]))
+
     def span(self) -> "Axis":
         """One bin around all of its own."""
         ends = np.min(np.asarray(self.low), keepdims=True), np.max(np.asarray(self.high), keepdims=True)

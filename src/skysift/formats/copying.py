@@ -10,10 +10,11 @@ import xarray as xr
 from numpy.typing import NDArray
 
 from skysift import schema
-from skysift.blocks.arrays import DaskArray, Usable
+from skysift.blocks.arrays import DaskArray
 from skysift.blocks.grid import Block, Grid, fit_grid, tiled_grid
 from skysift.blocks.passes import Maps, Pass, Summary
 from skysift.errors import InputError
+from skysift.formats.derived import InUse
 from skysift.kernels.pixels import BadPixel, Pixels
 from skysift.schema import Variable
 from skysift.store.arrays import Array, Cache, place_in
@@ -36,7 +37,6 @@ def copy_passes(
     arrays: Mapping[str, Array], labels: Mapping[str, str], units: str | None, counts_type: str | None
 ) -> list["Copy"]:
     """`units` are the exposure's. Without `counts_type` the copy is lazy, and masked counts stay NaN."""
-    limits = [arrays[name] for name in ("mask", "exposure") if name in arrays]
     steps = []
     for name, array in arrays.items():
         variable = schema.VARIABLES.get(name, schema.VARIABLES["model"])
@@ -47,10 +47,22 @@ def copy_passes(
         else:  # float32 where that loses nothing
             dtype = "bool" if name == "mask" else np.result_type(array.dtype, np.float32).name
         attrs = {**variable.attrs, **({"units": str(units)} if name == "exposure" and units else {})}
-        use = Usable(limits) if limits and name not in ("mask", "exposure") else None
         grid = copy_grid(array, together=name == "mask" or "cell" in array.dims)
-        steps.append(Copy(grid, name, labels[name], Variable(dtype, attrs, variable.shuffle), array, use))
+        stored, use = Variable(dtype, attrs, variable.shuffle), _in_use(name, arrays)
+        gives_share = name == "counts" and use is not None
+        steps.append(Copy(grid, name, labels[name], stored, array, use, gives_share))
     return steps
+
+
+def _in_use(name: str, arrays: Mapping[str, Array]) -> Array | None:
+    """Where the other variables leave the counts or a model usable, if they can mask any pixel."""
+    if name in ("mask", "exposure"):
+        return None
+    others = {key: arrays[key] for key in ("mask", "exposure") if key in arrays}
+    partner = "model" if name == "counts" else "counts"
+    if partner in arrays and arrays[partner].dtype.kind == "f":  # only floats can be NaN
+        others[partner] = arrays[partner]
+    return InUse(others) if others else None
 
 
 def copy_grid(array: Array, together: bool) -> Grid:
@@ -72,7 +84,8 @@ class Copy(Pass):
     label: str
     variable: Variable
     array: Array
-    use: Array | None  # read only to excuse a bad value that is masked anyway
+    use: Array | None  # other pixels are left out of the total, and may hold bad values
+    gives_share: bool = True  # whether its summary says what share of the pixels is usable
 
     nanoseconds = 4.0
     working_bytes = 32
@@ -93,13 +106,16 @@ class Copy(Pass):
         values, target = self.array.aligned(block.region, self.grid.dims, cache), out[self.name]
         if self.name in ("mask", "exposure"):
             target[...] = values
-            return (
-                {"pixels": target.size, "used": int(np.count_nonzero(target))} if self.name == "mask" else {}
-            )
+            return self._share(target)
+        use = self._usable(block, cache)
         try:
             total = self._total(values, None)
         except BadPixel:
-            values, total = self._excused(block, values, cache)
+            values = self._excused(block, values, use)
+            total = self._total(values, None)
+        if values.dtype.kind == "f" and self.gives_share:
+            use &= ~np.isnan(values)
+        usable_total = total if use.all() else self._total(values, use)
         if target.dtype.kind == "i":
             if total > (limit := np.iinfo(target.dtype).max) and np.nanmax(values) > np.float64(limit):
                 raise TooManyCounts(
@@ -107,10 +123,28 @@ class Copy(Pass):
                 )
             values = np.where(values == values, values, -1) if values.dtype.kind == "f" else values
         target[...] = values
-        return {f"{self.name}_total": int(total) if self.name == "counts" else total}
+        usable_total = int(usable_total) if self.name == "counts" else usable_total
+        return {f"{self.name}_total": usable_total, **self._share(use)}
 
     def describe(self, total: Summary) -> dict[str, Any]:
-        return {"share_unmasked": total["used"] / total["pixels"]} if self.name == "mask" else total
+        described = dict(total)
+        if self.gives_share:
+            described["share_unmasked"] = described.pop("used") / described.pop("pixels")
+        return described
+
+    def _share(self, use: NDArray[Any]) -> Summary:
+        return {"pixels": use.size, "used": int(np.count_nonzero(use))} if self.gives_share else {}
+
+    def _usable(self, block: Block, cache: Cache) -> NDArray[np.bool_]:
+        """A model that lacks an axis of the counts is usable where any plane along that axis is."""
+        if self.use is None:
+            return np.ones(block.shape, bool)
+        extra = {dim: size for dim, size in self.use.sizes.items() if dim not in self.grid.dims}
+        use = np.zeros(block.shape, bool)
+        for index in np.ndindex(*extra.values()):  # plane by plane, to bound the memory
+            plane = {dim: slice(i, i + 1) for dim, i in zip(extra, index, strict=True)}
+            use |= self.use.aligned(plane | block.region, (*extra, *self.grid.dims), cache)[(0,) * len(extra)]
+        return use
 
     def _total(self, values: NDArray[Any], use: NDArray[np.bool_] | None) -> float:
         zeros = np.zeros(values.shape, np.uint8)
@@ -118,13 +152,8 @@ class Copy(Pass):
             (Pixels(values, zeros, use) if self.name == "counts" else Pixels(zeros, values, use)).totals()
         )
 
-    def _excused(self, block: Block, values: NDArray[Any], cache: Cache) -> tuple[NDArray[Any], float]:
-        use = np.ones(values.shape, bool)
-        if self.use is not None:
-            extra = tuple(dim for dim in self.use.dims if dim not in self.grid.dims)
-            use &= self.use.aligned(block.region, (*extra, *self.grid.dims), cache).any(
-                tuple(range(len(extra)))
-            )
+    def _excused(self, block: Block, values: NDArray[Any], use: NDArray[np.bool_]) -> NDArray[Any]:
+        """The values with NaN for bad ones that are masked anyway. Any other bad one is refused."""
         try:
             self._total(values, use)
         except BadPixel as bad:
@@ -132,5 +161,4 @@ class Copy(Pass):
             raise schema.bad_value(self.label, bad.variable, place, bad.value) from None
         with np.errstate(invalid="ignore"):
             fine = (values >= 0) & (values % 1 == 0 if self.name == "counts" else np.isfinite(values))
-        values = np.where(use | fine, values, np.nan)
-        return values, self._total(values, None)
+        return np.where(use | fine, values, np.nan)

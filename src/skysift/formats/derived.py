@@ -1,12 +1,13 @@
-"""Arrays that ingest makes of others: stacked, interpolated, or turned into a mask."""
+"""Arrays that ingest makes of others: stacked, scaled, interpolated, or turned into a mask."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from skysift.blocks.arrays import Derived
+from skysift.blocks.arrays import Derived, broadcast_sizes
+from skysift.blocks.cube import GATES
 from skysift.blocks.grid import tiled_grid
 from skysift.schema import in_order
 from skysift.sky.image import ImageGeometry
@@ -56,6 +57,17 @@ class Stacked(Derived):
         return parts[0] if len(parts) == 1 else np.concatenate(parts, self.dims.index(self._dim))
 
 
+class Scaled(Derived):
+    """Multiplied by a factor, as into another unit."""
+
+    def __init__(self, array: Array, factor: float) -> None:
+        super().__init__([array], array.sizes, np.result_type(array.dtype, np.float32))
+        self._factor = np.float64(factor)
+
+    def read(self, region: Region, cache: Cache) -> NDArray[Any]:
+        return (self.inputs[0].read(region, cache) * self._factor).astype(self.dtype)
+
+
 class Interpolated(Derived):
     """Linear between the planes along energy. `positions` are fractional plane numbers."""
 
@@ -78,6 +90,22 @@ class Interpolated(Derived):
             pair = array.read(part, cache).astype(np.float64)
             planes.append((1 - share) * pair.take(0, axis) + share * pair.take(-1, axis))
         return np.stack(planes, axis).astype(self.dtype)
+
+
+class InUse(Derived):
+    """True where some variables of a cube leave a pixel usable: by mask and exposure, or by not being NaN."""
+
+    def __init__(self, variables: Mapping[str, Array]) -> None:
+        arrays = list(variables.values())
+        super().__init__(arrays, broadcast_sizes(arrays), np.dtype(bool))
+        self._names = list(variables)
+
+    def read(self, region: Region, cache: Cache) -> NDArray[Any]:
+        use = np.ones(self.shape_of(region), bool)
+        for name, array in zip(self._names, self.inputs, strict=True):
+            values = array.aligned(region, self.dims, cache)
+            use &= GATES[name](values) if name in GATES else ~np.isnan(values)
+        return use
 
 
 class OnSky(ChunkedArray):

@@ -12,23 +12,25 @@ import xarray as xr
 from skysift.blocks.arrays import Sum, Usable
 from skysift.blocks.drivers import Driver
 from skysift.blocks.jobs import Job
-from skysift.errors import InputError, OptionError
+from skysift.errors import OptionError
 from skysift.formats.assembling import read_counts, read_like
 from skysift.formats.axes import Axis
 from skysift.formats.copying import Copy, copy_passes, with_counts_type
+from skysift.formats.datasets import Datasets
 from skysift.formats.derived import OnSky
 from skysift.formats.edges import EnergyEdges
 from skysift.formats.files import Scratch
-from skysift.formats.maps import ROLES, MapReader, SkyMap, is_map
+from skysift.formats.maps import MapReader, SkyMap
 from skysift.formats.matching import same_bins
-from skysift.formats.naming import expand, src_list
+from skysift.formats.naming import Src, expand, src_list
+from skysift.formats.units import models_in_one_unit, unit_name
 from skysift.options import A_PATH, Option, Ordering, Output, Overwrite, PathLike, checked, choice, path
 from skysift.schema import COMPONENT, PLURAL, check_components
 from skysift.sky.healpix import parse_frame
 from skysift.sky.image import ImageGeometry
 from skysift.store.arrays import Array
 
-VERSION = 1
+VERSION = 2
 
 _NAMED = r"(?s)(?:(?P<name>[A-Za-z0-9][A-Za-z0-9_-]*)\s*=\s*)?(?P<path>.+)"
 Sources = PathLike | Sequence[PathLike] | None
@@ -92,10 +94,7 @@ def read_fits(
     }
     reader = MapReader(Scratch(output), ordering, frame)
     try:
-        found = _from_dataset(reader, os.fspath(dataset), given) if dataset is not None else {}
-        if not (counts or found):
-            raise OptionError("There are no counts to read. Name a DATASET file, or use --counts.")
-        cube, arrays = _variables(reader, given, found, stack, energy_edges)
+        cube, arrays = _variables(reader, dataset, given, stack, energy_edges)
         reader.check_options()
 
         options = {"dataset": dataset, **given, "stack": stack, "ordering": ordering, "frame": frame}
@@ -109,43 +108,28 @@ def read_fits(
             reader.scratch.close()
 
 
-def _from_dataset(reader: MapReader, text: str, given: dict[str, Any]) -> dict[str, list[str]]:
-    """The SRCs that a dataset file supplies, by role. Options take their place."""
-    sources = expand(text)
-    if given["counts"] and {src.path for text in given["counts"] for src in expand(text)} != {
-        s.path for s in sources
-    }:
+def _counts_sources(dataset: PathLike | None, counts: list[str] | None) -> list[Src]:
+    """--counts may choose among the HDUs of the dataset files."""
+    named = [src for text in counts or () for src in expand(text)]
+    files = [] if dataset is None else expand(os.fspath(dataset))
+    if not (named or files):
+        raise OptionError("There are no counts to read. Name a DATASET file, or use --counts.")
+    if named and files and {src.path for src in named} != {src.path for src in files}:
         raise OptionError(
-            f"Both the dataset {text} and --counts name counts. Give one of them; and put a glob in quotes, "
-            "or the shell splits it."
+            f"Both the dataset {dataset} and --counts name counts. Give one of them; and put a glob in "
+            "quotes, or the shell splits it."
         )
-    found: dict[str, list[str]] = {"counts": [text]}
-    maps = {hdu.name for hdu in reader.hdus(sources[0].path)[1] if is_map(hdu)}
-
-    def in_each(name: str) -> list[str]:
-        return [f"{src.path}[{name}]" for src in sources]
-
-    if len(maps) > 1:
-        for role in ("model", "exposure", "mask"):
-            if named := [name for name in ROLES[role] if name in maps]:
-                found[role] = in_each(named[0])
-                if named[1:] and not given[role]:
-                    warnings.warn(
-                        f"{text}: the {role} is {named[0]}, not {named[1]}. --{role} overrules that.",
-                        stacklevel=2,
-                    )
-        parts = sorted(name for name in maps if name.startswith(COMPONENT.upper()))
-        if parts and "BACKGROUND" not in maps:  # as `export` writes them
-            named = [f"{name[len(COMPONENT) :].lower()}={src}" for name in parts for src in in_each(name)]
-            found["model"] = [*found.get("model", []), *named]
-    return found
+    return named or files
 
 
 def _variables(
-    reader: MapReader, given: dict[str, Any], found: dict[str, list[str]], dim: str, edges: Axis | None
+    reader: MapReader, dataset: PathLike | None, given: dict[str, Any], dim: str, edges: Axis | None
 ) -> tuple[SkyMap, dict[str, SkyMap]]:
     """The counts with their final bands, and every variable by name."""
-    as_stored = read_counts(reader, given["counts"] or found["counts"], dim, force=dim == "time")
+    sources = _counts_sources(dataset, given["counts"])
+    as_stored, sizes = read_counts(reader, sources, dim)
+    planes = [(src.path, size) for src, size in zip(sources, sizes, strict=True)]
+    datasets = Datasets(reader, [] if dataset is None else planes, dim)
     counts = _with_edges(as_stored, edges) if edges else as_stored
     # Other files of the same pipeline state the same bands, also where --energy-edges corrects them.
     like = (
@@ -159,16 +143,13 @@ def _variables(
         )
     variables = {
         "counts": counts,
-        **_model_parts(reader, given["model"] or found.get("model", []), like, dim, bool(given["model"])),
+        **_model_parts(reader, given["model"] or datasets.models(), like, dim, bool(given["model"])),
     }
 
     if given["exposure"]:
         variables["exposure"] = read_like(reader, given["exposure"], "exposure", counts, dim)
-    elif "exposure" in found:
-        try:
-            variables["exposure"] = read_like(reader, found["exposure"], "exposure", counts, dim)
-        except InputError as error:  # a dataset's exposure is often on a grid of its own
-            warnings.warn(f"The dataset's exposure is left out. {error}", stacklevel=2)
+    elif exposure := datasets.exposure(counts):
+        variables["exposure"] = exposure
 
     def maps(role: str, texts: list[str] | None) -> list[Array]:
         """Each applies to all planes, unless the counts were named in as many files, one by one."""
@@ -180,7 +161,9 @@ def _variables(
         groups = [texts or []] if per_plane else [[text] for text in texts or ()]
         return [read_like(reader, group, role, like, dim).array for group in groups]
 
-    keep = maps("mask", given["mask"]) + maps("mask", found.get("mask"))
+    keep = maps("mask", given["mask"])
+    if own_masks := datasets.mask(like):
+        keep.append(own_masks)
     drop = maps("exclude", given["exclude"])
     if isinstance(counts.geometry, ImageGeometry) and counts.geometry.has_rim():
         keep.append(OnSky(counts.geometry))
@@ -215,6 +198,8 @@ def _model_parts(
     if "model" in groups and len(groups) > 1 and by_user:
         raise OptionError("Some models have names and some do not. Name them all, as in --model iso=FILE.")
     parts = {name: read_like(reader, group, "model", counts, dim) for name, group in groups.items()}
+    if parts:
+        parts = dict(zip(parts, models_in_one_unit(list(parts.values())), strict=True))
     for part in parts.values():
         if re.search(r"(?i)(/|\bper )\s*\(?(s|sec|cm.*)\b|\bs\W*-1", str(part.units)):
             warnings.warn(
@@ -232,9 +217,8 @@ def _passes(variables: dict[str, SkyMap], counts_type: Any, driver: Driver) -> l
     arrays, labels = (
         {name: getattr(found, key) for name, found in variables.items()} for key in ("array", "label")
     )
-    steps = copy_passes(
-        arrays, labels, variables["exposure"].units if "exposure" in variables else None, counts_type
-    )
+    units = unit_name(variables["exposure"].units) if "exposure" in variables else None
+    steps = copy_passes(arrays, labels, units, counts_type)
     if counts_type is None:
         for step in steps:  # a bad file is refused now, not at some later use
             driver(step)

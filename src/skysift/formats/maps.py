@@ -1,5 +1,6 @@
 """One map of a file, whatever its form, with its geometry and its other axes."""
 
+import dataclasses
 import math
 import warnings
 from collections.abc import Sequence
@@ -57,7 +58,7 @@ class MapGrid:
 @dataclass(frozen=True, eq=False, kw_only=True)
 class SkyMap(MapGrid):
     array: Array
-    units: str | None = None
+    units: str | None = None  # as the header states them, which may be no unit at all
     headers: tuple[Hdu, list[Hdu]] | None = None  # its own, and all of its file
 
     @property
@@ -182,7 +183,8 @@ class MapReader:
             values := image_values(hdu, unseen=True), Bytes
         ):
             axes, band = read_axes(hdu, table, {n: size for n, size in lengths.items() if n > 1})
-            return self._whole_sky(str(hdu), hdu, values, axes[::-1], band)
+            found = self._whole_sky(str(hdu), hdu, values, axes[::-1], band)
+            return dataclasses.replace(found, units=hdu.get("BUNIT"), headers=(hdu, hdus))
         x, y = sky_axes(hdu) or (1, 2)
         others = {number: size for number, size in lengths.items() if number not in (x, y)}
         if len(others) > MOST_AXES:
@@ -331,10 +333,28 @@ def _columns(hdu: Hdu, wanted: str | None, role: str) -> list[int]:
 
 
 def _period(hdu: Hdu, hdus: list[Hdu]) -> Axis | None:
-    """From TSTART to TSTOP: as MJD if the file gives its reference time, or else on the mission's clock."""
-    for part in (hdu, hdus[0], *(other for other in hdus if other.name == "GTI")):
+    """From TSTART to TSTOP, or else from the first good time to the last.
+
+    It is in MJD if the file gives its reference time, or else on the mission's clock.
+    """
+    good_times = [other for other in hdus if other.name == "GTI"]
+    for part in (hdu, hdus[0], *good_times):
         ends = [part.get("TSTART"), part.get("TSTOP")]
         if all(isinstance(value, int | float) for value in ends) and ends[1] > ends[0]:
             low, high = np.array(ends, np.float64)[:, None]
             return dated(Axis("time", 1, low, high, None, str(part.get("TIMEUNIT", default="s"))), part)
-    return None
+    spans = [span for table in good_times if (span := _good_span(table, hdus[0]))]
+    if not spans:
+        return None
+    low, high = np.concatenate([[span.low, span.high] for span in spans], axis=1)
+    return Axis("time", len(spans), low, high, None, spans[0].units).span()
+
+
+def _good_span(table: Hdu, primary: Hdu) -> Axis | None:
+    if not {"START", "STOP"} <= {name.upper() for name in table.columns} or not table.get("NAXIS2"):
+        return None
+    columns = table.table()
+    (start, unit), (stop, _) = columns["START"], columns["STOP"]
+    low, high = np.array([[start.min()], [stop.max()]], np.float64)
+    span = Axis("time", 1, low, high, None, unit or str(table.get("TIMEUNIT", default="s")))
+    return dated(dated(span, table), primary) if low < high else None  # either may state the reference
