@@ -6,8 +6,11 @@ import shutil
 import sys
 from pathlib import Path
 
+import numpy as np
 import pytest
+from astropy.io import fits
 from astropy.table import Table
+from astropy.wcs import WCS
 from cluster.services import output, require_programs, succeeds
 from pipeline.surveys import SCAN
 
@@ -54,6 +57,38 @@ def test_the_fermi_recipe_is_a_valid_workflow(tmp_path):
         (file.parent / name).touch()
 
     assert len(read_workflow(file).steps) == 8
+
+
+def write_gtpsf_table(path):
+    """A Gaussian that narrows with energy, about as the LAT's PSF does."""
+    energies, theta = np.geomspace(200, 20_000, 9), np.linspace(0, 10, 300)
+    sigma = np.hypot(2 * (energies / 200) ** -0.8, 0.1)[:, None]
+    profiles = np.exp(-((theta / sigma) ** 2) / 2) / (2 * np.pi * np.radians(sigma) ** 2)
+    tables = {"PSF": Table({"Energy": energies, "Psf": profiles}), "THETA": Table({"Theta": theta})}
+    hdus = [fits.BinTableHDU(table, name=name) for name, table in tables.items()]
+    fits.HDUList([fits.PrimaryHDU(), *hdus]).writeto(path)
+
+
+def test_the_fermi_recipe_runs_on_what_the_fermitools_wrote(data, tmp_path):
+    folder, crab = copied("fermi", tmp_path), data / "fermi-crab-gtmodel"
+    names = {"cntmap": "fermitools/ccube", "modmap": "fermitools/model", "ft1": "events/week_009"}
+    for theirs, ours in names.items():
+        (folder / ours).parent.mkdir(exist_ok=True)
+        shutil.copyfile(crab / f"{theirs}.fits.gz", folder / f"{ours}.fits")
+    write_gtpsf_table(folder / "fermitools/psf.fits")  # the one file that the public set lacks
+
+    steps = skysift.run_workflow(folder / "workflow.yaml")["steps"]
+
+    counts = fits.getdata(crab / "cntmap.fits.gz").sum(axis=0)
+    model, cards = fits.getdata(crab / "modmap.fits.gz", header=True)
+    off_plane = abs(WCS(cards).array_index_to_world(*np.indices(model.shape)).b.deg) >= 5
+    norm = counts[off_plane].sum() / model[off_plane].sum()
+    pixels = steps["pixels"]["summary"]
+    assert (pixels["tested"], pixels["rejected"], pixels["counts_total"]) == (10_000, 0, counts.sum())
+    assert pixels["model_total"] == pytest.approx(norm * model.sum(), rel=1e-4)
+    assert len(Table.read(steps["sources"]["path"])) == 0  # the model holds the Crab already
+    assert 0 < np.nanmax(fits.getdata(steps["ts-fits"]["path"], "TS")) < 25
+    assert steps["weeks"]["summary"]["counts_total"] == counts.sum()
 
 
 def installed(name, workflow):
