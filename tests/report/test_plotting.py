@@ -141,6 +141,16 @@ def test_tiles_hold_the_most_extreme_value_for_any_chunks(tmp_path, small_blocks
     assert [ax.get_title() for ax in axes] == ["band 0, 2 epochs", "band 1, 2 epochs"]
 
 
+def test_a_shrunk_cube_with_a_true_model_looks_like_its_model():
+    counts = np.random.default_rng(0).poisson(0.5, (80, 80))
+    cube = xr.Dataset({"counts": (("y", "x"), counts), "model": (("y", "x"), np.full(counts.shape, 0.5))})
+
+    drawn = [ax.images[0].get_array() for ax in cube.skysift.plot(resolution=10).axes if ax.images]
+
+    means = counts.reshape(10, 8, 10, 8).mean(axis=(1, 3))
+    np.testing.assert_allclose(drawn, [means, np.full((10, 10), 0.5), means - 0.5], atol=1e-6)
+
+
 def test_masked_zero_and_infinite_pixels_differ():
     cube = flat((3, 9, 9))
     cube.model[0, 4, 4], cube.model[1] = 0, np.nan

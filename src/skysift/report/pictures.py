@@ -192,7 +192,8 @@ class Subject:
         titles = [f"all {schema.PLURAL.get(str(self.along), self.along)}"] * overview + self.titles
         sigma = self._sigma(smooth, canvas)
         if self.cube is not None:
-            sums = bool(sigma or average)
+            # The highest of several counts lies far above their model, even if that is true.
+            sums = bool(sigma or ("deviation" not in self.names if average is None else average))
             step = ReduceCube(
                 self.cube.grid(), canvas.tiles, self.groups, sums, points, self.cube, tuple(self.names)
             )

@@ -55,7 +55,8 @@ def plot(
     sources
         A table, its path, or a SkyCoord, to mark with circles.
     smooth, average
-        A large map keeps the most extreme value under each drawn pixel, unless it is smoothed or averaged.
+        A large map of significance keeps the most extreme value under each drawn pixel, unless it is
+        averaged. Counts, models and smoothed maps are averaged.
     limit
         The end of the colour scale: 15 for significance, and else from the data.
     along
