@@ -238,6 +238,37 @@ def test_a_report_shows_the_earlier_steps_and_is_redone_only_with_them(survey):
     assert "sources.ecsv" not in Path(steps["brief"]["path"]).read_text()
 
 
+@pytest.mark.parametrize("keep", [1, 3])
+@pytest.mark.parametrize("test", [SCAN, "{name: pixels, run: ts-map, psf: 'gaussian:1px'}"])
+def test_a_report_has_one_calibration_though_a_step_names_an_old_version_of_the_cube(survey, keep, test):
+    survey.week(1)
+    head = f"ingest: {{counts: counts_1.fits, model: model_1.fits}}\nkeep: {keep}"
+    survey.describe(test, head=head)
+    survey.run()
+    survey.week(1)  # the same values in new files
+    survey.describe(test, "{run: report}", "{name: brief, run: report, input: [pixels]}", head=head)
+
+    steps = survey.run()
+
+    assert steps["cube"]["changed"] and not steps["pixels"]["changed"]
+    for name in ("report", "brief"):
+        assert steps[name]["summary"]["notes"] == []
+        assert Path(steps[name]["path"]).read_text().count("1,024 unmasked pixels, each tested alone.<") == 1
+
+
+def test_an_old_scan_is_not_calibrated_with_a_newer_cube_of_other_values(survey):
+    survey.week(1)
+    head = "ingest: {counts: counts_1.fits, model: model_1.fits}\nkeep: 1"
+    survey.describe(SCAN, head=head)
+    scan = survey.run()["pixels"]["path"]
+    survey.week(1, seed=1)
+    survey.describe(head=head)
+    survey.run()
+
+    with pytest.raises(skysift.InputError, match="v000001 is gone"):
+        skysift.open_cube(scan).skysift.plot("calibration")
+
+
 def test_the_log_records_inputs_work_and_the_sources_that_came_and_went(survey):
     survey.set((0, 5, 5), 70), survey.set((0, 5, 25), 70)
     survey.describe(DETECT)

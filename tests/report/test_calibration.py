@@ -6,7 +6,7 @@ from samples import make_cube, save, scipy_scan, unmasked
 from scipy.stats import poisson
 
 import skysift
-from skysift.report.calibration import CUTS, calibrate
+from skysift.report.calibration import CUTS, calibrate, origin_of
 
 
 def drawn(model, truth):
@@ -60,6 +60,17 @@ def test_a_sample_is_seeded_and_covers_every_band(tmp_path, monkeypatch, small_b
     assert (first.observed != other.observed).any()
     assert_allclose(first.expected[:, 0], 20_000 * poisson.sf(4, 2), rtol=1e-9)
     assert_allclose(first.observed[:, 0], first.expected[:, 0], rtol=0.12)
+
+
+@pytest.mark.parametrize("options", [{"sum_bands": True}, {"bands": [1]}])
+def test_a_ts_map_knows_whether_its_cube_has_been_written_again(tmp_path, options):
+    cube = make_cube()
+    cube["exposure"] = xr.ones_like(cube.model)
+    path = save(cube, tmp_path / "c.zarr")
+    result = skysift.ts_map(path, psf="gaussian:1px", output=tmp_path / "r.zarr", **options)
+    assert not origin_of(result).changed
+    next(file for file in (tmp_path / "c.zarr/model/c").rglob("*") if file.is_file()).touch()
+    assert origin_of(result).changed
 
 
 def test_the_plot_of_a_stored_result_uses_its_cube_and_its_sums(tmp_path, pyplot):

@@ -1,5 +1,6 @@
 """How many small p-values a cube has, and how many it would have if its model were true."""
 
+import contextlib
 import json
 import math
 from collections.abc import Iterable
@@ -23,7 +24,10 @@ from skysift.report.labels import span_title
 from skysift.report.pictures import MOST_PANELS, cube_of, has_model, is_cube
 from skysift.store.arrays import Cache, Region
 from skysift.store.checksum import digest
+from skysift.store.locations import folder_at
+from skysift.store.versions import successor
 
+TESTS = ("scan", "multiscale", "ts-map")  # the commands whose results have a calibration
 CUTS = 10 ** -np.arange(1, 8.01, 0.25)  # on p, the smaller tail
 MOST_TESTED = 16_000_000
 MOST_READ = 400_000_000
@@ -169,24 +173,37 @@ class Origin:
 
 
 def origin_of(result: xr.Dataset) -> Origin:
+    """A workflow's step that did not change names an old version of its cube, so the newest is tried too."""
     recorded = json.loads(result.attrs.get("skysift_input", "{}"))
     if not (paths := recorded.get("paths")):
         raise InputError(
             "The result does not name a stored cube that it was made from. Give the cube itself."
         )
-    try:
-        cube = open_cube(paths[0])
-    except (SkysiftError, OSError) as error:
-        why = "is gone" if isinstance(error, NotFoundError) else "can no longer be read"
-        raise InputError(f"The cube {paths[0]} {why}. If it has moved, give it by its new path.") from None
-    if not is_cube(cube):
-        raise InputError(f"{paths[0]} is no longer a cube. If the cube has moved, give it by its new path.")
     made = json.loads(result.attrs.get("skysift_options", "{}"))
     options = {"bands": made.get("bands"), **{key: bool(made.get(key)) for key in ("sum_bands", "sum_time")}}
+    with contextlib.suppress(SkysiftError, OSError):  # the recorded path then decides
+        newest = successor(folder_at(paths[0]))
+        if newest and _identity(cube := _open(newest.path), options) == recorded.get("identity"):
+            return Origin(cube, options, changed=False)
+    cube = _open(paths[0])
+    # Other results record only the arrays that they read.
+    comparable = result.attrs.get("skysift_command") in TESTS
+    return Origin(cube, options, comparable and _identity(cube, options) != recorded.get("identity"))
+
+
+def _open(path: str) -> xr.Dataset:
+    try:
+        cube = open_cube(path)
+    except (SkysiftError, OSError) as error:
+        why = "is gone" if isinstance(error, NotFoundError) else "can no longer be read"
+        raise InputError(f"The cube {path} {why}. If it has moved, give it by its new path.") from None
+    if not is_cube(cube):
+        raise InputError(f"{path} is no longer a cube. If the cube has moved, give it by its new path.")
+    return cube
+
+
+def _identity(cube: xr.Dataset, options: dict[str, Any]) -> str:
+    """As a result records it. Versions of a product that hold the same values have the same."""
     arrays = cube_of(cube, **options)[0].arrays.values()
-    identity = digest(
-        [leaf.identity() for leaf in dict.fromkeys(leaf for a in arrays for leaf in a.leaves())]
-    )
-    # Other results may record further inputs, such as a PSF, along with the cube.
-    comparable = result.attrs.get("skysift_command") in ("scan", "multiscale")
-    return Origin(cube, options, comparable and identity != recorded.get("identity"))
+    leaves = dict.fromkeys(leaf for array in arrays for leaf in array.leaves())
+    return digest([leaf.identity() for leaf in leaves])

@@ -17,7 +17,7 @@ from skysift.errors import InputError
 from skysift.formats.single_file import claimed_file
 from skysift.options import Option, Overwrite, PathLike, checked, path
 from skysift.report import calibration_plot, tables
-from skysift.report.calibration import calibrate, origin_of
+from skysift.report.calibration import TESTS, calibrate, origin_of
 from skysift.report.findings import findings
 from skysift.report.pictures import has_model
 from skysift.report.products import Product, open_products
@@ -26,8 +26,6 @@ from skysift.report.sources import STAMP
 from skysift.report.viewer import data_uri, viewer_of
 from skysift.store.locations import folder_at
 from skysift.version import __version__
-
-_TESTS = ("scan", "multiscale", "ts-map")
 
 
 def _stores(value: Any) -> list[Any]:
@@ -78,7 +76,7 @@ def make_report(
 def _calibrations(products: list[Product]) -> Iterator[dict[str, str]]:
     """One for each cube: with the bands and sums of the first result that was made from it."""
     done: set[Any] = set()
-    results = [p for command in _TESTS for p in products if p.command == command]
+    results = [p for command in TESTS for p in products if p.command == command]
     cubes = [product for product in products if product.is_cube and has_model(product.data)]
     for product in [*results, *cubes]:
         data, options, remark = product.data, {}, ""
@@ -94,6 +92,9 @@ def _calibrations(products: list[Product]) -> Iterator[dict[str, str]]:
                 continue
             data, options = origin.cube, origin.options
             remark = " The cube has been written again since this result was made." * origin.changed
+            if (found := (data.encoding["source"],)) != made_from and found in done:
+                continue  # results name different versions of one cube
+            done.add(found)
         elif (data.encoding.get("source"),) in done:
             continue
         yield {"title": product.name, **_calibration(data, options, remark)}

@@ -14,6 +14,7 @@ from skysift.store.manifest import PRIVATE, ROOT
 
 FACTS = f"{PRIVATE}/version"  # written last and deleted first, so it marks a version as whole
 _RECIPE = f"{PRIVATE}/recipe"
+_VERSION = re.compile(r"v([0-9]{6})")
 _MARK = ".versions"  # also holds the state of the newest version's files when they were last known good
 
 
@@ -85,7 +86,7 @@ class Shelf:
         return self.folder.read(_MARK) == _state(version, version.folder.files())
 
     def _numbers(self) -> list[int]:
-        found = (re.fullmatch(r"v([0-9]{6})", name) for name in self.folder.names())
+        found = (_VERSION.fullmatch(name) for name in self.folder.names())
         return sorted((int(match[1]) for match in found if match), reverse=True)
 
     def _whole(self) -> list[int]:
@@ -100,7 +101,7 @@ class Shelf:
 
 def current(folder: Folder) -> Folder:
     """The newest whole version of a product's folder, or any other folder as it is."""
-    newest = Shelf(folder).newest() if _MARK in folder.names() else None
+    newest = Shelf(folder).newest() if is_product(folder) else None
     return newest.folder if newest else folder
 
 
@@ -114,6 +115,19 @@ def product_file(folder: Folder) -> Folder | None:
 def is_store(folder: Folder) -> bool:
     """Whether it is a Zarr group or a workflow's product, whatever its name."""
     return any(folder.stamp(key) for key in (ROOT, ".zgroup", _MARK))
+
+
+def is_product(folder: Folder) -> bool:
+    return _MARK in folder.names()
+
+
+def successor(version: Folder) -> Folder | None:
+    """The current version of the same product, if this is an older one, which may have been pruned."""
+    product = version.beside("")
+    if not _VERSION.fullmatch(os.path.basename(version.path)) or not is_product(product):
+        return None
+    newest = Shelf(product).newest()
+    return newest.folder if newest and newest.folder.path != version.path else None
 
 
 def discard(folder: Folder) -> None:
