@@ -1,5 +1,9 @@
+import json
+from pathlib import Path
+
 import numpy as np
 import pytest
+from astropy.io import fits
 from astropy.table import Table
 from pipeline.surveys import DETECT, SCAN, SIDE, Survey, assert_same, wcs
 
@@ -56,6 +60,54 @@ def test_a_bad_tile_sets_the_exit_status_and_stops_no_other(tiled, cli):
     assert listed(summary["steps"]) == LISTED
     assert summary["steps"]["sources"]["summary"]["missing_tiles"] == ["a2.fits"]
     assert "1 of 3 tiles failed (a2.fits)" in cli("run", tiled.file, status=1).stderr
+
+
+def changes(tiled):
+    step = skysift.run_workflow(tiled.file)["steps"]["sources"]
+    return [sorted(round(row["y"]) for row in step[key]) for key in ("appeared", "went")]
+
+
+def test_a_failed_tiles_sources_neither_go_nor_appear_again(tiled):
+    a, b = (tiled.folder / f"data/{name}.fits" for name in "ab")
+    sound = b.read_bytes()
+    assert changes(tiled) == [[5, 12, 19, 26], []]
+
+    b.write_bytes(sound[:3000])
+    assert changes(tiled) == [[], []]
+    with fits.open(a, "update") as hdus:
+        hdus[0].data[5, 4] = 2
+    assert changes(tiled) == [[], [5]]
+    b.write_bytes(sound)
+    assert changes(tiled) == [[], []]
+
+    b.write_bytes(sound[:3000])
+    assert changes(tiled) == [[], []]
+    b.unlink()
+    assert changes(tiled) == [[], [26]]
+
+
+@pytest.mark.parametrize(
+    ("output", "left"),
+    [("products", "products/_tiles/b.fits"), ("out/{tile}", "out/data/b.fits"), ("'{stem}/made'", "b/made")],
+)
+def test_every_run_names_the_products_of_a_removed_tile(tiled, output, left):
+    tiled.describe(head="simulate: {shape: '9,9'}", output="another/workflow")
+    tiled.run()
+    tiled.describe(DETECT, head=FROM_FITS, output=output)
+    assert skysift.run_workflow(tiled.file)["removed_tiles"] == []
+    (tiled.folder / "data/b.fits").rename(tiled.folder / "away.fits")
+
+    for dry_run in (True, False, False):
+        summary = skysift.run_workflow(tiled.file, dry_run=dry_run)
+        assert summary["removed_tiles"] == [str(tiled.folder / left)]
+        assert (
+            f"1 removed tile are no longer updated, and are in no merged table: {tiled.folder / left}."
+            in summary["warnings"][-1]
+        )
+    assert json.loads(Path(summary["log"]).read_text())["removed_tiles"] == summary["removed_tiles"]
+
+    (tiled.folder / "away.fits").rename(tiled.folder / "data/b.fits")
+    assert skysift.run_workflow(tiled.file)["removed_tiles"] == []
 
 
 def test_a_tile_that_cannot_be_listed_stops_no_other(survey):

@@ -98,11 +98,11 @@ def table_facts(table: Any, revision: Revision) -> dict[str, Any]:
     from skysift.pipeline import source_lists
 
     assert revision.draft is not None
-    old = source_lists.load(revision.previous.folder) if revision.previous else None
+    previous = revision.previous.folder if revision.previous else None
     return {
         "summary": table.meta["summary"],
         "content": digest(source_lists.save(revision.draft, table)),
-        "changes": source_lists.changes(old, table),
+        "changes": source_lists.track_changes(previous, revision.draft, table),
     }
 
 

@@ -12,9 +12,14 @@ from skysift.version import __version__
 
 
 def write_log(
-    workflow: Workflow, started: datetime, whole: Results, by_tile: Mapping[str, Results], error: str | None
+    workflow: Workflow,
+    started: datetime,
+    whole: Results,
+    by_tile: Mapping[str, Results],
+    removed: list[str],
+    error: str | None,
 ) -> str:
-    entry = {
+    entry: dict[str, Any] = {
         "workflow": workflow.file,
         "skysift_version": __version__,
         "cluster": workflow.cluster,
@@ -23,9 +28,11 @@ def write_log(
         "error": error,
         "steps": _steps(whole),
     }
-    tiles = {"tiles": {name: {"steps": _steps(own)} for name, own in by_tile.items()}} if by_tile else {}
+    if by_tile:
+        entry["tiles"] = {name: {"steps": _steps(own)} for name, own in by_tile.items()}
+        entry["removed_tiles"] = removed
     name = f"{started:%Y%m%dT%H%M%S.%f}Z-{uuid.uuid4().hex[:4]}.json"
-    (folder := workflow.products() / LOG).write(name, json.dumps(entry | tiles, indent=1).encode())
+    (folder := workflow.products() / LOG).write(name, json.dumps(entry, indent=1).encode())
     return str(folder / name)
 
 

@@ -10,11 +10,11 @@ from skysift.errors import SkysiftError
 from skysift.options import Option, PathLike, checked, flag, path
 from skysift.pipeline.run_log import write_log
 from skysift.pipeline.sequence import Results, run_steps
-from skysift.pipeline.tiles import find_tiles, merge_tables, run_tiles
+from skysift.pipeline.tiles import find_tiles, merge_tables, removed_tiles, run_tiles
 from skysift.pipeline.updating import Terms
 from skysift.pipeline.workflow import Workflow, read_workflow
 from skysift.store.claim import Claim
-from skysift.wording import first_few
+from skysift.wording import first_few, some
 
 WorkflowFile = Annotated[PathLike, Option("The workflow's YAML file.", path, "WORKFLOW")]
 Cluster = Annotated[
@@ -43,7 +43,7 @@ def run_workflow(
     -------
     dict
         Under `steps`, each product's `path`, `summary`, and the blocks `computed` and `reused`; the
-        same for each of the `tiles`; and `error` if any step failed.
+        same for each of the `tiles`; the folders of `removed_tiles`; and `error` if any step failed.
     """
     started = datetime.now(UTC)
     plan = read_workflow(workflow, None if cluster is None else str(cluster))
@@ -51,12 +51,14 @@ def run_workflow(
     with _terms(plan, dry_run) as terms:
         by_tile = run_tiles(plan, tiles, terms) if tiles else {}
         whole = merge_tables(plan, by_tile, terms) if tiles else run_steps(plan, None, terms)
+        removed = removed_tiles(plan, tiles) if tiles else []
         error = _error(whole, by_tile)
         summary: dict[str, Any] = {"steps": whole.outcomes, "dry_run": dry_run}
         if not dry_run:
-            summary["log"] = write_log(plan, started, whole, by_tile, error)
+            summary["log"] = write_log(plan, started, whole, by_tile, removed, error)
     if tiles:
         summary["tiles"] = {name: {"steps": own.outcomes} | _failure(own) for name, own in by_tile.items()}
+        summary["removed_tiles"] = removed
     summary["warnings"] = [
         f"{prefix}{name}: {warning}"
         for prefix, results in [("", whole), *((f"{tile}, ", own) for tile, own in by_tile.items())]
@@ -64,6 +66,11 @@ def run_workflow(
         if outcome.get("changed") and outcome["summary"]
         for warning in outcome["summary"].get("warnings", ())
     ]
+    if removed:
+        summary["warnings"].append(
+            f"The products of {some(len(removed), 'removed tile')} are no longer updated, and are in no "
+            f"merged table: {first_few(removed, _MOST_NAMED)}. Restore the input, or delete them."
+        )
     return summary | ({"error": error} if error else {})
 
 

@@ -23,6 +23,7 @@ from skysift.store.folder import Folder
 from skysift.store.manifest import PRIVATE
 
 COPY = f"{PRIVATE}/sources"
+_UNSEEN = f"{PRIVATE}/unseen"  # the sources last listed from tiles that have failed since
 _DEPTH = "edge_distance"
 _LOGGED = ("tile", "time", "epoch", *POSITION_COLUMNS, "significance", "match_name")
 _FAR = 1e9  # between epochs, in the space where rows are matched
@@ -37,28 +38,43 @@ def annotated(table: Table, geometry: Geometry) -> Table:
     return table
 
 
-def save(folder: Folder, table: Table) -> str:
+def save(folder: Folder, table: Table, key: str = COPY) -> str:
     text = io.StringIO()
     table.write(text, format="ascii.ecsv")
-    folder.write(COPY, seal_json(text.getvalue()))
+    folder.write(key, seal_json(text.getvalue()))
     return text.getvalue()
 
 
-def load(folder: Folder) -> Table | None:
-    text = unseal_json(folder.read(COPY))
+def load(folder: Folder, key: str = COPY) -> Table | None:
+    text = unseal_json(folder.read(key))
     return None if text is None else parse_ecsv(text)
 
 
-def changes(old: Table | None, new: Table) -> dict[str, list[dict[str, Any]]]:
-    """The rows that `appeared` and `went`. A source whose position was only refined does neither."""
-    if old is None or not (len(old) and len(new)) or _position(old) != _position(new):
-        return {"appeared": _rows(new), "went": [] if old is None else _rows(old)}
-    points, radius = _points(vstack([_bare(old), _bare(new)], join_type="inner")), _radius(new)
+def track_changes(previous: Folder | None, draft: Folder, new: Table) -> dict[str, list[dict[str, Any]]]:
+    """The rows that `appeared` and `went`. A source whose position was only refined does neither.
+
+    Nothing is known of a tile that failed. Its sources are noted in the draft, so that they neither
+    go now nor appear when it works again.
+    """
+    known = [load(previous, key) for key in (COPY, _UNSEEN)] if previous else []
+    if not (parts := [_bare(table) for table in known if table is not None and len(table)]):
+        return {"appeared": _rows(new), "went": []}
+    old = vstack(parts, join_type="inner")
+    appeared, lost = _unmatched(old, new)
+    if (failed := new.meta["summary"].get("missing_tiles")) and "tile" in lost.colnames:
+        is_unseen = np.isin(lost["tile"], failed)
+        save(draft, lost[is_unseen], _UNSEEN)
+        lost = lost[~is_unseen]
+    return {"appeared": _rows(appeared), "went": _rows(lost)}
+
+
+def _unmatched(old: Table, new: Table) -> tuple[Table, Table]:
+    """The rows of `new`, and those of `old`, that have no counterpart in the other."""
+    if not len(new) or _position(old) != _position(new):
+        return new, old
+    points, radius = _points(vstack([old, _bare(new)], join_type="inner")), _radius(new)
     before, now = points[: len(old)], points[len(old) :]
-    return {
-        "appeared": _rows(new[KDTree(before).query(now)[0] > radius]),
-        "went": _rows(old[KDTree(now).query(before)[0] > radius]),
-    }
+    return new[KDTree(before).query(now)[0] > radius], old[KDTree(now).query(before)[0] > radius]
 
 
 def merged(tables: Mapping[str, Table]) -> Table:

@@ -1,12 +1,15 @@
 """Run a workflow for each tile of a survey, and merge their source tables."""
 
+import contextlib
 import contextvars
 import functools
 import glob
 import itertools
+import math
 import os
 import posixpath
-from collections.abc import Mapping
+import re
+from collections.abc import Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
@@ -18,14 +21,15 @@ from skysift.errors import DamageError
 from skysift.formats.naming import natural_key
 from skysift.formats.single_file import claimed_file
 from skysift.pipeline.making import empty_draft, geometry_at, table_facts
-from skysift.pipeline.places import Tile
+from skysift.pipeline.places import PLACEHOLDER, Tile
 from skysift.pipeline.sequence import Results, run_steps
 from skysift.pipeline.steps import Step
 from skysift.pipeline.updating import Terms, pending
-from skysift.pipeline.workflow import Workflow
-from skysift.store.folder import without_credentials
+from skysift.pipeline.workflow import LOG, Workflow
+from skysift.store.folder import Folder, without_credentials
 from skysift.store.locations import folder_at
 from skysift.store.remote_folder import RemoteFolder
+from skysift.store.versions import is_product
 from skysift.version import __version__
 
 AT_ONCE = 32  # tiles on a cluster, since one has too few blocks to keep it busy
@@ -52,6 +56,30 @@ def find_tiles(workflow: Workflow) -> list[Tile]:
                 "output", f"the tiles {other.name} and {tile.name} would share a folder. Use {{tile}} in it."
             )
     return tiles
+
+
+def removed_tiles(workflow: Workflow, tiles: list[Tile]) -> list[str]:
+    """The folders that hold products of tiles which no longer match.
+
+    They are not deleted, since a tile also seems gone while its disk is not mounted.
+    """
+    present = {folder_at(workflow.products(tile).path).path for tile in tiles}
+    form = re.escape(workflow.products(Tile("*", "*")).path).replace(r"\*", ".+")
+    # With a placeholder, the output may lie among the user's own folders, which are not searched to the end.
+    deepest = max(path.count("/") for path in present) if PLACEHOLDER.search(workflow.output) else math.inf
+
+    def search(folder: Folder) -> Iterator[str]:
+        if folder_at(folder.path).path in present or folder.path.count("/") > deepest or is_product(folder):
+            return
+        inside = [folder / name for name in folder.names() if name != LOG and not name.startswith(".")]
+        if re.fullmatch(form, folder.path) and any(map(is_product, inside)):
+            yield str(folder)
+        else:
+            for child in inside:
+                with contextlib.suppress(OSError):  # a folder that cannot be listed must not fail the run
+                    yield from search(child)
+
+    return list(search(workflow.products()))
 
 
 def run_tiles(workflow: Workflow, tiles: list[Tile], terms: Terms) -> dict[str, Results]:
