@@ -1,5 +1,9 @@
 """The errors that skysift raises on purpose. Each message names the cause and the way out."""
 
+import contextlib
+import errno
+from collections.abc import Iterator
+
 
 class SkysiftError(Exception):
     """Base of every error that the command line prints without a traceback."""
@@ -25,11 +29,32 @@ class OutputError(SkysiftError, OSError):
     """The output cannot be written, or must not be replaced."""
 
 
+def is_disk_full(error: BaseException) -> bool:
+    return isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT)
+
+
+def _disk_full(place: object) -> str:
+    return f"The disk that holds {place} is full. Free some space and run the same command again."
+
+
+@contextlib.contextmanager
+def writing_to(place: object) -> Iterator[None]:
+    """Name the place if its disk fills up. The system's own error names no file once it is open."""
+    try:
+        yield
+    except OSError as error:
+        if is_disk_full(error):
+            raise OutputError(_disk_full(place)) from error
+        raise
+
+
 def explained(error: Exception) -> str:
     """Any error as a message for users."""
     if isinstance(error, SkysiftError):
         return str(error)
     if isinstance(error, OSError):
+        if is_disk_full(error) and error.filename:
+            return _disk_full(error.filename)
         cause = ": ".join(str(part) for part in (error.filename, error.strerror or error) if part)
         return f"{cause.rstrip('.')}."
     if isinstance(error, MemoryError):

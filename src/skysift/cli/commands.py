@@ -9,7 +9,7 @@ from typing import Any
 
 import click
 
-from skysift.errors import SkysiftError
+from skysift.errors import SkysiftError, writing_to
 from skysift.options import Option, declared, flag
 from skysift.pipeline.commands import COMMANDS
 
@@ -45,12 +45,13 @@ def build(name: str) -> click.Command:
         summary = summaries.summary_to_print(result)
         for warning in summary.get("warnings", ()):
             click.echo(f"Warning: {warning}", err=True)
-        if as_json:
-            click.echo(json.dumps(summaries.strict(summary), indent=2))
-        elif not quiet:
-            getattr(printing, command.printer)(summary)
-            if given.get("output"):
-                printing.written(given["output"])
+        with writing_to("the standard output"):
+            if as_json:
+                click.echo(json.dumps(summaries.strict(summary), indent=2))
+            elif not quiet:
+                getattr(printing, command.printer)(summary)
+                if given.get("output"):
+                    printing.written(given["output"])
         if summary.get("error"):
             raise SkysiftError(summary["error"])
 

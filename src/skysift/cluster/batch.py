@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from skysift.cluster.profiles import Profile
-from skysift.errors import SkysiftError
+from skysift.errors import SkysiftError, writing_to
 
 SCRIPTS = "job-*.sh"
 _COMMAND_SECONDS = 120.0
@@ -82,7 +82,10 @@ def submit(
     """Send a job, and give its id. Its script stays in `folder`. `advice` follows a refusal."""
     system = _SYSTEMS[profile.type]
     prefix, suffix = SCRIPTS.split("*")
-    with tempfile.NamedTemporaryFile("w", -1, "utf-8", None, suffix, prefix, folder, delete=False) as file:
+    with (
+        writing_to(folder),
+        tempfile.NamedTemporaryFile("w", -1, "utf-8", None, suffix, prefix, folder, delete=False) as file,
+    ):
         file.write(job.script)
     (script := Path(file.name)).chmod(0o700)  # the profile's environment may hold secrets
     name = script.name if start_there else str(script)

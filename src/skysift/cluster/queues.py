@@ -33,7 +33,7 @@ from skysift.cluster.clients import (
 )
 from skysift.cluster.job_scripts import is_loopback, worker_job
 from skysift.cluster.profiles import Profile
-from skysift.errors import SkysiftError
+from skysift.errors import SkysiftError, writing_to
 
 _RESTART_SECONDS = 60.0  # a job's worker may be away for this long, while Dask restarts it
 _RETRY_SECONDS = 30.0  # after a refused submission
@@ -91,8 +91,9 @@ def _run_folder(profile: Profile) -> Iterator[Path]:
 
 def _write_key(folder: Path, security: Security) -> None:
     for name, text in key_files(security).items():
-        (folder / name).touch(mode=0o600)
-        (folder / name).write_text(text)
+        with writing_to(folder):
+            (folder / name).touch(mode=0o600)
+            (folder / name).write_text(text)
 
 
 @dataclass

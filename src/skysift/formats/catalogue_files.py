@@ -16,7 +16,7 @@ from astropy.io.ascii.ecsv import EcsvOutputter
 from astropy.table import Table
 from astropy.utils.data import get_readable_fileobj
 
-from skysift.errors import InputError
+from skysift.errors import InputError, SkysiftError
 from skysift.formats.files import FITS_START
 from skysift.formats.hdus import find_hdu
 from skysift.formats.maps import MapReader
@@ -48,7 +48,7 @@ def read_table(path: str) -> Table:
         with warnings.catch_warnings(action="ignore"):
             tables = _tables(src)
     except _UNREADABLE as error:
-        if isinstance(error, InputError) or getattr(error, "errno", None):  # not the fault of the content
+        if isinstance(error, SkysiftError) or getattr(error, "errno", None):  # not the fault of the content
             raise
         raise InputError(
             f"{src} cannot be read as a table ({str(error).strip()[:150]}). Save it as UTF-8 CSV, or as FITS."

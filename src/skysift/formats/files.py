@@ -12,7 +12,7 @@ import zlib
 from dataclasses import dataclass
 from typing import IO, Any
 
-from skysift.errors import InputError
+from skysift.errors import InputError, OutputError, writing_to
 from skysift.options import PathLike
 from skysift.store.arrays import Array
 from skysift.store.folder import Folder, without_credentials
@@ -38,6 +38,9 @@ class Scratch:
 
     def __getstate__(self) -> dict[str, Any]:
         return {"_parent": None, "_folder": None}  # a worker's copy must not delete the files
+
+    def __str__(self) -> str:
+        return self._parent or f"{tempfile.gettempdir()} (TMPDIR)"
 
     def new_path(self) -> str:
         if self._folder is None:
@@ -82,11 +85,11 @@ class InputFile:
                     problem = "is neither a FITS file nor a .npy array" if start else "is empty"
                     raise InputError(f"{label} {problem}. Check the path, or fetch the file again.")
                 if stream is not packed or not isinstance(location, LocalFolder):
-                    with open(local := scratch.new_path(), "wb") as plain:
+                    with writing_to(scratch), open(local := scratch.new_path(), "wb") as plain:
                         plain.write(start)
                         shutil.copyfileobj(stream, plain, 1 << 20)
             except (EOFError, zlib.error, lzma.LZMAError, OSError) as error:
-                if isinstance(error, OSError) and error.errno:
+                if isinstance(error, OutputError) or getattr(error, "errno", None):
                     raise
                 raise InputError(
                     f"{label} is truncated or damaged ({error}). Fetch the file again."

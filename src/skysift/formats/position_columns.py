@@ -100,11 +100,14 @@ def read_positions(table: Table) -> SkyCoord:
     if equatorial and not re.search("(?i)2000|icrs", lon):
         frame = _stated_frame(label, table.meta)
     angles = _degrees(label, table[lon], lon, equatorial), _degrees(label, table[lat], lat, False)
-    if (beyond := np.flatnonzero(abs(angles[1]) > 90)).size:
-        raise InputError(
-            f"{label}: {lat} holds {table[lat][beyond[0]]} in row {beyond[0] + 1}, which is beyond 90°. "
-            "Mend it, or leave it blank."
-        )
+    faults = (lon, np.isinf(angles[0]), "no angle"), (lat, abs(angles[1]) > 90, "beyond 90°")
+    for name, is_wrong, fault in faults:
+        if is_wrong.any():
+            row = is_wrong.argmax()
+            raise InputError(
+                f"{label}: {name} holds {table[name][row]} in row {row + 1}, which is {fault}. Mend it, or "
+                "leave it blank."
+            )
     return SkyCoord(*angles, unit="deg", frame=frame)
 
 

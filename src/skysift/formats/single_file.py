@@ -1,7 +1,6 @@
 """Publish one file, such as a FITS export or a catalogue, under the claim and the rules of a store."""
 
 import contextlib
-import errno
 import gzip
 import os
 import shutil
@@ -9,7 +8,7 @@ import tempfile
 import uuid
 from collections.abc import Iterable, Iterator
 
-from skysift.errors import OutputError
+from skysift.errors import OutputError, is_disk_full
 from skysift.formats import seals
 from skysift.formats.seals import Kind, Seal
 from skysift.options import PathLike
@@ -87,7 +86,7 @@ class OutputFile:
             self._publish(draft, self._destination.area / name, None if is_inside else seal)
         except OSError as error:
             self._destination.confirm_claim()  # a run that took over has deleted this draft
-            if error.errno not in (errno.ENOSPC, errno.EDQUOT):
+            if not is_disk_full(error):
                 raise
             through = f", or {os.path.dirname(local)}," if isinstance(self._target, RemoteFolder) else ""
             raise OutputError(

@@ -1,8 +1,10 @@
 """Our source tables, in the formats that astronomers use."""
 
+import io
 import json
 import re
 import warnings
+from pathlib import Path
 from typing import Any
 
 from astropy.table import Table
@@ -67,7 +69,11 @@ def write(table: Table, out: OutputFile, size: Length, geometry: Geometry) -> No
                     "SEAL": out.seal,
                     "SUMMARY": json.dumps(summary),
                 }
-            table.write(partial, format=form)
+                # When astropy writes to the disk itself, its error does not say that the disk is full.
+                table.write(content := io.BytesIO(), format=form)
+                Path(partial).write_bytes(content.getbuffer())
+            else:
+                table.write(partial, format=form)
 
 
 def _regions(table: Table, size: Length, geometry: Geometry) -> str:

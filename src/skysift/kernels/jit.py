@@ -12,6 +12,8 @@ from typing import Any
 import numba
 from llvmlite import binding
 
+from skysift.errors import writing_to
+
 # Dask does the threading. NumPy's error model drops the zero check that would stop vectorisation.
 _POLICY: dict[str, Any] = {"nogil": True, "error_model": "numpy", "no_cfunc_wrapper": True}
 _INTERNAL: dict[str, Any] = {**_POLICY, "no_cpython_wrapper": True, "_nrt": False}
@@ -26,9 +28,12 @@ def kernel(function: Callable[..., Any]) -> Callable[..., Any]:
     # numba reads its global setting while decorating; other libraries must keep their own.
     theirs, numba.config.CACHE_DIR = numba.config.CACHE_DIR, folder or ""  # type: ignore[attr-defined]
     try:
-        return numba.njit(cache=folder is not None, **_POLICY)(function)
+        compiled: Any = numba.njit(cache=folder is not None, **_POLICY)(function)
     finally:
         numba.config.CACHE_DIR = theirs  # type: ignore[attr-defined]
+    if numba.extending.is_jitted(compiled):  # it is not with NUMBA_DISABLE_JIT
+        compiled.compile = writing_to(f"{folder} (NUMBA_CACHE_DIR)")(compiled.compile)
+    return compiled
 
 
 def helper(function: Callable[..., Any]) -> Callable[..., Any]:

@@ -7,6 +7,7 @@ import uuid
 from collections.abc import Callable, Iterator
 from typing import IO, Any
 
+from skysift.errors import writing_to
 from skysift.store.folder import PARTIAL, Folder
 from skysift.store.threads import in_parallel
 
@@ -40,7 +41,9 @@ class LocalFolder(Folder):
             with open(partial, "wb") as file:
                 file.writelines(parts)
             os.replace(partial, target)
-        except BaseException:
+        except BaseException as error:
+            if isinstance(error, OSError) and error.errno and not error.filename:  # as when the disk is full
+                error.filename = target
             with contextlib.suppress(OSError):
                 os.remove(partial)
             raise
@@ -136,7 +139,7 @@ class LocalFolder(Folder):
                 with contextlib.suppress(FileNotFoundError):
                     os.remove(entry.path)
             elif sync and entry.stat().st_nlink == 1:  # a shared file was written by an earlier run
-                with open(entry.path, "rb", buffering=0) as file:
+                with writing_to(entry.path), open(entry.path, "rb", buffering=0) as file:
                     os.fsync(file.fileno())
 
 

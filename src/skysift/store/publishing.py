@@ -1,11 +1,10 @@
 """An output and its work folder: a reader finds the whole old result, the whole new one, or nothing."""
 
 import contextlib
-import errno
 import os
 from collections.abc import Iterable, Iterator
 
-from skysift.errors import DamageError, OutputError, SkysiftError
+from skysift.errors import DamageError, OutputError, SkysiftError, is_disk_full
 from skysift.store import manifest
 from skysift.store.claim import Claim
 from skysift.store.folder import Folder
@@ -48,7 +47,7 @@ class Destination:
         except OSError as error:
             if isinstance(error, SkysiftError):
                 raise
-            if error.errno in (errno.ENOSPC, errno.EDQUOT):
+            if is_disk_full(error):
                 raise OutputError(
                     f"The disk that holds {self.folder} is full. Free some space and run the same command "
                     f"again: it resumes from {self.area}."

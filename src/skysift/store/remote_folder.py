@@ -14,7 +14,7 @@ from datetime import datetime
 from http import HTTPStatus
 from typing import IO, Any
 
-from skysift.errors import InputError, NotFoundError, OutputError, install_command
+from skysift.errors import InputError, NotFoundError, OutputError, install_command, is_disk_full
 from skysift.store.folder import Folder, without_credentials
 from skysift.store.manifest import PRIVATE
 from skysift.store.threads import in_parallel
@@ -245,7 +245,7 @@ def _web_failure(error: BaseException) -> BaseException:
 def _is_full(error: BaseException) -> bool:
     reply = getattr(error.__cause__, "response", None)
     status = reply.get("ResponseMetadata", {}).get("HTTPStatusCode") if isinstance(reply, dict) else None
-    return status == HTTPStatus.INSUFFICIENT_STORAGE or getattr(error, "errno", None) == errno.ENOSPC
+    return status == HTTPStatus.INSUFFICIENT_STORAGE or is_disk_full(error)
 
 
 def _is_final(error: BaseException) -> bool:
