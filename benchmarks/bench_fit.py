@@ -9,7 +9,7 @@ from peers import peer
 from timing import SKYSIFT, best, command, run, scratch, table
 
 import skysift
-from skysift.blocks.progress import watching
+from skysift.engine.progress import watching
 from skysift.models import Sersic
 
 

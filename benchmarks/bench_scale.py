@@ -13,9 +13,9 @@ import zarr
 from timing import ENVIRONMENT, SKYSIFT, best, removing, run, scratch, table
 
 import skysift
-from skysift.blocks import grid, scheduling
-from skysift.blocks.passes import Pass
-from skysift.blocks.tasks import Sink
+from skysift.engine import grid, scheduling
+from skysift.engine.passes import Pass
+from skysift.engine.tasks import Sink
 
 TINY = "--tiny" in sys.argv  # only shows that the script works
 

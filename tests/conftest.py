@@ -48,14 +48,14 @@ def cli(tmp_path):
 @pytest.fixture
 def small_blocks(monkeypatch):
     """Keep tiny chunks as blocks of their own, so that a small cube has many."""
-    monkeypatch.setattr("skysift.blocks.grid.FEWEST_VOXELS", 1)
+    monkeypatch.setattr("skysift.engine.grid.FEWEST_VOXELS", 1)
 
 
 @pytest.fixture
 def tiny_blocks(small_blocks, monkeypatch):
     """Blocks as small as the chunks, and so smaller than their reach."""
-    from skysift.blocks import grid
+    from skysift.engine import grid
 
     monkeypatch.setattr(
-        "skysift.blocks.cube.fit_grid", lambda sizes, arrays, *_: grid.fit_grid(sizes, arrays)
+        "skysift.engine.cube_passes.fit_grid", lambda sizes, arrays, *_: grid.fit_grid(sizes, arrays)
     )

@@ -10,9 +10,9 @@ from hypothesis import strategies as st
 from skies import header
 
 import skysift
-from skysift.formats.edges import energy_edges
+from skysift.config.options import Bands
+from skysift.formats.maps.edges import energy_edges
 from skysift.formats.naming import expand
-from skysift.options import Bands
 from skysift.sky.lengths import length
 
 WORDS = [

@@ -4,64 +4,65 @@ Names are imported on first use, since the whole stack takes seconds to load.
 """
 
 import importlib
+import sys
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from skysift.errors import DamageError, InputError, OptionError, OutputError, SkysiftError
-from skysift.import_hook import after_import
 from skysift.version import __version__
 
 if TYPE_CHECKING:
     from skysift.analysis.background import background as background
-    from skysift.analysis.detect import detect as detect
     from skysift.analysis.distribution import Distribution as Distribution
     from skysift.analysis.fitting import fit as fit
     from skysift.analysis.likelihood import nll as nll
     from skysift.analysis.moments import moments as moments
     from skysift.analysis.multiscale import multiscale as multiscale
     from skysift.analysis.scan import scan as scan
+    from skysift.analysis.simulation import simulate as simulate
+    from skysift.analysis.sources.detect import detect as detect
+    from skysift.analysis.sources.ts_map import ts_map as ts_map
     from skysift.analysis.tails import log_pvalue as log_pvalue
     from skysift.analysis.tails import pvalue as pvalue
     from skysift.analysis.tails import skellam_log_pvalue as skellam_log_pvalue
     from skysift.analysis.tails import threshold as threshold
     from skysift.analysis.tails import to_sigma as to_sigma
-    from skysift.analysis.ts_map import ts_map as ts_map
-    from skysift.blocks.source import open_cube as open_cube
     from skysift.cluster.connecting import connect as connect
-    from skysift.describing import info as info
+    from skysift.cube.contents import open_cube as open_cube
+    from skysift.cube.describing import info as info
     from skysift.formats.events.binning import bin_events as bin_events
-    from skysift.formats.export import to_fits as to_fits
-    from skysift.formats.ingest import read_fits as read_fits
-    from skysift.pipeline.running import run_workflow as run_workflow
-    from skysift.pipeline.submitting import submit_workflow as submit_workflow
+    from skysift.formats.export.fits_file import to_fits as to_fits
+    from skysift.formats.maps.ingest import read_fits as read_fits
     from skysift.report.page import make_report as make_report
-    from skysift.simulation import simulate as simulate
     from skysift.store.verifying import verify as verify
+    from skysift.workflow.running import run_workflow as run_workflow
+    from skysift.workflow.submitting import submit_workflow as submit_workflow
 
 _HOMES = {
     "background": "analysis.background",
     "bin_events": "formats.events.binning",
     "connect": "cluster.connecting",
-    "detect": "analysis.detect",
+    "detect": "analysis.sources.detect",
     "Distribution": "analysis.distribution",
     "fit": "analysis.fitting",
-    "info": "describing",
+    "info": "cube.describing",
     "log_pvalue": "analysis.tails",
     "make_report": "report.page",
     "moments": "analysis.moments",
     "multiscale": "analysis.multiscale",
     "nll": "analysis.likelihood",
-    "open_cube": "blocks.source",
+    "open_cube": "cube.contents",
     "pvalue": "analysis.tails",
-    "read_fits": "formats.ingest",
-    "run_workflow": "pipeline.running",
+    "read_fits": "formats.maps.ingest",
+    "run_workflow": "workflow.running",
     "scan": "analysis.scan",
-    "simulate": "simulation",
+    "simulate": "analysis.simulation",
     "skellam_log_pvalue": "analysis.tails",
-    "submit_workflow": "pipeline.submitting",
+    "submit_workflow": "workflow.submitting",
     "threshold": "analysis.tails",
-    "to_fits": "formats.export",
+    "to_fits": "formats.export.fits_file",
     "to_sigma": "analysis.tails",
-    "ts_map": "analysis.ts_map",
+    "ts_map": "analysis.sources.ts_map",
     "verify": "store.verifying",
 }
 __all__ = ["DamageError", "InputError", "OptionError", "OutputError", "SkysiftError", "__version__"]
@@ -71,6 +72,7 @@ __all__ += list(_HOMES)
 def __getattr__(name: str) -> Any:
     if name not in _HOMES:
         raise AttributeError(f"module 'skysift' has no attribute {name!r}")
+    importlib.import_module("skysift.accessor")
     globals()[name] = value = getattr(importlib.import_module(f"skysift.{_HOMES[name]}"), name)
     return value
 
@@ -79,4 +81,10 @@ def __dir__() -> list[str]:
     return sorted(__all__)
 
 
-after_import("xarray", "skysift.accessor")
+def _is_command() -> bool:
+    program = next(iter(sys.argv), "")
+    return Path(program).stem == "skysift" or (program == "-m" and "skysift" in sys.orig_argv)
+
+
+if not _is_command():  # which would make `skysift --help` wait for xarray
+    importlib.import_module("skysift.accessor")

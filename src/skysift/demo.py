@@ -9,14 +9,14 @@ from astropy.coordinates import SkyCoord
 from astropy.table import Table
 from matplotlib.figure import Figure
 
-from skysift.analysis.detect import detect
 from skysift.analysis.multiscale import multiscale
 from skysift.analysis.scan import scan
-from skysift.formats.single_file import claimed_file
-from skysift.options import Option, PathLike, checked, path
+from skysift.analysis.simulation import BUBBLE_COUNTS, bubbles, simulate
+from skysift.analysis.sources.detect import detect
+from skysift.config.options import Option, PathLike, checked, path
 from skysift.report.page import make_report
 from skysift.report.plotting import plot
-from skysift.simulation import BUBBLE_COUNTS, bubbles, simulate
+from skysift.store.single_file import claimed_file
 
 SHAPE = (8, 900, 1800)
 _APERTURE = "0.4deg"

@@ -23,6 +23,9 @@ PLURAL = {dim: f"{word}s" for dim, word in SINGULAR.items()}
 SUM_OPTION = {"time": "--sum-time, or sum_time=True", "energy": "--sum-bands, or sum_bands=True"}
 EDGES = tuple(f"{dim}_{end}" for dim in LEADING for end in ("min", "max"))
 COMPONENT = "model_"
+_ROLES = ("counts", "model", "mask", "exposure", "uncertainty", "psf_scale")
+
+Region = Mapping[str, slice]  # a part of an array; a dimension that is not named is taken whole
 
 
 @dataclass(frozen=True)
@@ -43,14 +46,25 @@ VARIABLES = {
     "model": Variable("float32", {"long_name": "expected counts"}),
     "mask": Variable("bool", {"long_name": "true where the pixel is to be used"}),
     "exposure": Variable("float32", {"long_name": "exposure"}),
+    "uncertainty": Variable("float32", {"long_name": "1 sigma error of the model, in counts"}),
+    "psf_scale": Variable("float32", {"long_name": "factor by which a source's PSF is wider"}),
     "signed_logp": Variable("float32", {"long_name": "-log10 p, negative for a deficit"}, "noshuffle"),
     "residual": Variable("float32", {"long_name": "counts - model where significant"}, "noshuffle"),
 }
 
 
+def extent(region: Region) -> tuple[int, ...]:
+    return tuple(part.stop - part.start for part in region.values())
+
+
+def place_in(region: Region, index: Iterable[Any]) -> dict[str, int]:
+    """An index within a region, as a position in the whole. A short one is of its first dimensions."""
+    return {dim: part.start + int(i) for (dim, part), i in zip(region.items(), index, strict=False)}
+
+
 def is_variable(name: Any) -> bool:
     """Whether a name has a role in a cube, even where xarray holds it as a coordinate."""
-    return name in ("counts", "model", "mask", "exposure") or str(name).startswith(COMPONENT)
+    return name in _ROLES or str(name).startswith(COMPONENT)
 
 
 def in_order(dims: Iterable[str]) -> tuple[str, ...]:
@@ -137,7 +151,7 @@ def band_coords(low: ArrayLike, high: ArrayLike, units: str | None) -> dict[str,
 
 def check_disjoint(label: str, coords: xr.Dataset, dim: str) -> None:
     """Refuse bands or epochs that are known to share photons: their sum is not Poisson."""
-    if not _has_edges(coords, dim):
+    if not has_edges(coords, dim):
         return
     low, high = coords[f"{dim}_min"].values, coords[f"{dim}_max"].values
     order = np.argsort(low, kind="stable")
@@ -156,11 +170,11 @@ def summed_coords(coords: xr.Dataset, dims: Sequence[str]) -> xr.Dataset:
     """The coordinates left after a sum, with the range that it covers as scalars."""
     spans: dict[str, xr.Variable] = {}
     for dim in dims:
-        if _has_edges(coords, dim):
+        if has_edges(coords, dim):
             low, high = coords[f"{dim}_min"].variable, coords[f"{dim}_max"].variable
             spans |= {f"{dim}_min": low.min(keep_attrs=True), f"{dim}_max": high.max(keep_attrs=True)}
     return coords.drop_dims(dims, errors="ignore").assign_coords(spans)
 
 
-def _has_edges(coords: xr.Dataset, dim: str) -> bool:
+def has_edges(coords: xr.Dataset, dim: str) -> bool:
     return all(f"{dim}_{end}" in coords and coords[f"{dim}_{end}"].dims == (dim,) for end in ("min", "max"))

@@ -56,7 +56,7 @@ def test_every_driver_leaves_out_masked_pixels(cube, tmp_path, shared_out, form,
 
 
 def test_planes_too_large_to_hold_are_taken_a_few_bands_and_rows_at_a_time(cube, tmp_path, monkeypatch):
-    monkeypatch.setattr("skysift.blocks.grid.FEWEST_VOXELS", 1)
+    monkeypatch.setattr("skysift.engine.grid.FEWEST_VOXELS", 1)
     monkeypatch.setattr("skysift.analysis.distribution.marginals.MOST_CONDITIONS", 70)
     monkeypatch.setattr("skysift.analysis.distribution.statistics.HELD_SUMS", 120)
     store = save(cube, tmp_path / "in", {"time": 1, "energy": 1})
@@ -112,7 +112,7 @@ def test_a_broken_run_resumes(cube, tmp_path, shared_out, monkeypatch):
         return run(step, block, *rest)
 
     monkeypatch.setattr(PartialSums, "run", run_some)
-    monkeypatch.setattr("skysift.blocks.scheduling.CPU_COUNT", 1)
+    monkeypatch.setattr("skysift.engine.scheduling.CPU_COUNT", 1)
     most = 3
     with pytest.raises(RuntimeError, match="power cut"):
         skysift.moments(store, of="energy", given="none", output=tmp_path / "out")

@@ -52,6 +52,6 @@ def attempt(words, seconds=None, change=None):
 if __name__ == "__main__":
     with dask.config.set(scheduler="synchronous"):  # a fork must find no thread
         skysift.scan(skysift.simulate((9, 9)).compute())
-    importlib.import_module("skysift.formats.ingest")
+    importlib.import_module("skysift.formats.maps.ingest")
     for request in sys.stdin:
         print(json.dumps(attempt(**json.loads(request))), flush=True)

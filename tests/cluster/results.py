@@ -4,7 +4,7 @@ import contextlib
 
 import xarray as xr
 
-from skysift.blocks import progress
+from skysift.engine import progress
 
 
 def contents(store):

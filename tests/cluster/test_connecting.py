@@ -13,8 +13,8 @@ from cluster.services import HOST, free_port, is_gone, listening_hosts, until
 from distributed import Security
 
 import skysift
-from skysift.blocks.scheduling import active_client
 from skysift.cluster.clients import unreachable
+from skysift.engine.scheduling import active_client
 
 
 def test_local_gives_the_result_of_threads_behind_tls_on_loopback(survey, tmp_path):

@@ -5,7 +5,7 @@ import pytest
 
 from skysift import InputError, OptionError
 from skysift.cluster.profiles import BUILT_IN, Profile, load_profile
-from skysift.cluster.yaml_file import read_yaml
+from skysift.config.yaml_file import read_yaml
 
 ROOT = Path(__file__).parents[2]
 PLAIN = "type: slurm\nworkers: 8\nmemory: 4GB\nwalltime: 01:30:00\nqueue: no\naccount: 0123\n"

@@ -20,10 +20,10 @@ from cluster.services import until
 from distributed import Client, Security
 
 import skysift
-from skysift.blocks.grid import Grid
-from skysift.blocks.passes import Pass
-from skysift.blocks.scheduling import execute
-from skysift.blocks.tasks import Sink
+from skysift.engine.grid import Grid
+from skysift.engine.passes import Pass
+from skysift.engine.scheduling import execute
+from skysift.engine.tasks import Sink
 
 
 @pytest.fixture(scope="module")
@@ -239,7 +239,7 @@ def test_workers_that_stay_paused_end_the_run_and_its_blocks_are_kept(dask_clust
 
 
 def test_a_cluster_without_workers_says_so(dask_cluster, survey, tmp_path, monkeypatch):
-    monkeypatch.setattr("skysift.blocks.remote._FIRST_NOTICE", 0.2)
+    monkeypatch.setattr("skysift.engine.remote._FIRST_NOTICE", 0.2)
     with (
         dask.config.set({"skysift.wait": "2s"}),
         skysift.connect(dask_cluster.profile),
@@ -257,7 +257,7 @@ def test_a_scheduler_that_dies_or_freezes_gives_a_message(
     dask_cluster.start_worker()
 
     def strike():
-        monkeypatch.setattr("skysift.blocks.remote.SILENCE", 3)
+        monkeypatch.setattr("skysift.engine.remote.SILENCE", 3)
         dask_cluster.scheduler.send_signal(number)
 
     lost = pytest.raises(skysift.SkysiftError, match="has gone, does not answer")

@@ -10,9 +10,9 @@ from samples import make_cube
 
 import skysift
 from skysift import OutputError
-from skysift.blocks import progress
-from skysift.formats.single_file import claimed_file
+from skysift.engine import progress
 from skysift.store.locations import folder_at
+from skysift.store.single_file import claimed_file
 
 COMMANDS = {
     "a.fits": lambda **options: skysift.to_fits(make_cube(), **options),
@@ -21,7 +21,7 @@ COMMANDS = {
 }
 KILLED = """
 import os, signal, sys
-from skysift.formats.single_file import claimed_file
+from skysift.store.single_file import claimed_file
 
 with claimed_file(sys.argv[1], "sources", False, identity="recipe") as out, out.writing() as draft:
     out.work.write("record", b"block 0")

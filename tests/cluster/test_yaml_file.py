@@ -3,7 +3,7 @@ import yaml
 
 import skysift
 from skysift.cluster.profiles import load_profile
-from skysift.cluster.yaml_file import read_yaml
+from skysift.config.yaml_file import read_yaml
 
 
 def nested(first, wrap, levels=12):

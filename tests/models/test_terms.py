@@ -6,7 +6,7 @@ from numpy.testing import assert_allclose
 from scipy.signal import convolve2d
 
 from skysift.models import Constant, Gaussian, Patch, PointSource, Sersic, Template
-from skysift.models.patch import Frame
+from skysift.models.patch import CubeAxes
 from skysift.models.terms import terms
 
 SHAPE = (30, 36)
@@ -17,7 +17,7 @@ ELLIPSE = {"x": 15.3, "y": 12.8, "q": 0.6, "pa": 0.7}
 
 
 def evaluated(component, values, psf, counts=None, variables=VARIABLES):
-    frame = Frame.of(dict(zip("yx", SHAPE, strict=True)), xr.Dataset())
+    frame = CubeAxes.of(dict(zip("yx", SHAPE, strict=True)), xr.Dataset())
     frame = frame if psf is None else frame.with_psf(psf[None])
     at = Patch(frame, {dim: slice(0, size) for dim, size in frame.sizes.items()}, variables)
     (term,) = terms([component], at, {component.name: values}, {component.name: list(values)}, counts)

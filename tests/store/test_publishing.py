@@ -8,9 +8,12 @@ from samples import make_cube, save
 
 import skysift
 from skysift import DamageError, InputError, OutputError
+from skysift.analysis.corrections import Cut
 from skysift.analysis.scan import PixelTest
 from skysift.analysis.tallies import Planes
-from skysift.blocks.study import analyse
+from skysift.cube.selection import select
+from skysift.engine.plans import MapPlan
+from skysift.engine.targets import analysis
 
 pytestmark = pytest.mark.usefixtures("small_blocks")
 
@@ -78,15 +81,20 @@ def test_a_resumed_run_redoes_a_block_whose_chunk_was_lost(cube, out, tmp_path):
 
 
 def test_a_summary_of_a_pass_does_not_stand_for_its_maps(cube, out):
-    def plan(study):
-        step = PixelTest(study.cube.grid(), study.cube, None, Planes.of(study), 0.01, False, {})
-        study.driver(step)
-        return [step]
+    @analysis(version=1)
+    def twice(cube, output, overwrite=False):
+        selected = select(cube)
+        test = PixelTest(selected, Planes.of(selected), Cut(0.01, "none", 0.005, -5.3), False, None)
 
-    arguments = {"cube": cube, "output": out, "overwrite": False}
+        def passes(runner):
+            runner.run(test)
+            return [test]
+
+        return MapPlan(selected, passes)
+
     with pytest.raises(ZeroDivisionError), midway(lambda: 1 / 0):
-        analyse("twice", 1, arguments, plan)
-    analyse("twice", 1, arguments, plan)
+        twice(cube, out)
+    twice(cube, out)
 
     assert skysift.verify(out)["ok"]
 

@@ -12,7 +12,7 @@ from astropy.io import fits
 from samples import make_cube, save
 
 import skysift
-from skysift.formats.catalogues import read_known
+from skysift.formats.tables.catalogues import read_known
 
 pytest.importorskip("aiohttp", reason="fsspec reads HTTP with aiohttp")
 

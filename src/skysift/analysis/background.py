@@ -9,42 +9,34 @@ from dataclasses import dataclass
 from typing import Annotated, Any
 
 import numpy as np
-import xarray as xr
 from numpy.typing import NDArray
 
-from skysift.analysis.exclusions import Exclude, exclusion_map, recorded
-from skysift.analysis.trials import Trials
-from skysift.blocks.arrays import Usable
-from skysift.blocks.cube import Cube
-from skysift.blocks.grid import Block
-from skysift.blocks.nearby.choosing import for_discs, widest_on_grid
-from skysift.blocks.nearby.patch import NearbyPass, Patch
-from skysift.blocks.passes import CubePass, Maps, Pass, Summary
-from skysift.blocks.source import CubeArgument, Source
-from skysift.blocks.study import Clean, Study, analyse, summed_by_dask
+from skysift.analysis.exclusions import Exclude, exclusion_maps, recorded
+from skysift.analysis.tallies import check_totals, plane_totals, tally
+from skysift.analysis.trials import tested_pixels
+from skysift.config.options import Bands, Option, Ordering, Overwrite, SumBands, SumTime, choice
+from skysift.cube.arrays import Usable
+from skysift.cube.contents import CubeArgument
+from skysift.cube.selection import Cube, select
+from skysift.engine.copying import Copy, copy_passes
+from skysift.engine.cube_passes import BlockData, CleanCube, CubePass, summed_by_dask
+from skysift.engine.grid import Block
+from skysift.engine.passes import BlockOutput, Summary
+from skysift.engine.plans import MapPlan
+from skysift.engine.runners import Runner
+from skysift.engine.targets import Output, analysis
 from skysift.errors import InputError, OptionError
-from skysift.formats.copying import Copy, copy_passes, with_counts_type
 from skysift.kernels.pixels import Pixels
 from skysift.kernels.poisson import log_tail
 from skysift.kernels.types import Floats
-from skysift.options import (
-    Bands,
-    Option,
-    Ordering,
-    Output,
-    Overwrite,
-    SumBands,
-    SumTime,
-    checked,
-    choice,
-)
-from skysift.schema import VARIABLES, Variable
-from skysift.sky.lengths import Length, length
-from skysift.sky.scales import in_degrees, map_geometry
-from skysift.store.arrays import Array, Cache, place_in
+from skysift.schema import VARIABLES, Variable, place_in
+from skysift.sky.lengths import Length, LengthLike, length
+from skysift.sky.neighbours.base import Surroundings
+from skysift.sky.neighbours.choosing import for_discs, widest_on_grid
+from skysift.sky.scales import in_degrees
+from skysift.store.arrays import Array
 from skysift.wording import at_place
 
-VERSION = 2
 ENOUGH_COUNTS = 1000  # for an error of 3%; a noisier model invents sources
 FEWEST_COUNTS = 50
 GROWTH = (2, 4)
@@ -58,18 +50,19 @@ BRIGHTER, FAINTER, TRUSTED = math.log(0.03), math.log(1e-5), 20
 SOURCE_LEVEL = math.log(1e-5)
 
 
-@checked
+@analysis(version=2)
 def background(
     cube: CubeArgument,
     *,
     radius: Annotated[
-        Any, Option("The window: 2deg, 30arcmin or 40px. Over time, a few pixels.", length, "R")
+        LengthLike, Option("The window: 2deg, 30arcmin or 40px. Over time, a few pixels.", length, "R")
     ],
     over: Annotated[
         str, Option("Average around each pixel, or over the other epochs.", choice("sky", "time"), "sky|time")
     ] = "sky",
     source_radius: Annotated[
-        Any, Option("The aperture in which sources are found and left out. 2px by default.", length, "R")
+        LengthLike | None,
+        Option("The aperture in which sources are found and left out. 2px by default.", length, "R"),
     ] = None,
     exclude: Exclude = None,
     ordering: Ordering = None,
@@ -78,7 +71,7 @@ def background(
     sum_time: SumTime = False,
     output: Output = None,
     overwrite: Overwrite = False,
-) -> xr.Dataset:
+) -> MapPlan:
     """Estimate a model from the counts, for a cube with none or with an imperfect one.
 
     model = T·Σcounts/ΣT over a window, where T is the cube's model, else its exposure, else 1. The
@@ -91,19 +84,18 @@ def background(
     xarray.Dataset
         A cube with the same counts, mask and exposure, and the new `model`.
     """
-    arguments = dict(locals())
-    arguments["cube"] = source = Source.of(cube)
-    excluded = [exclusion_map(part, source, ordering) for part in exclude or () if "counts" in source.arrays]
-    arguments["exclude"] = recorded(exclude)
-
-    def run(counts_type: str) -> xr.Dataset:
-        def plan(study: Study) -> list[Pass]:
-            windows = _Windows.of(study, radius, source_radius or Length(2, True), over == "time")
-            return [_estimate(study, windows, excluded), *_copies(study, counts_type if output else None)]
-
-        return analyse("background", VERSION, arguments, plan, template=True, inputs=excluded)
-
-    return with_counts_type(run)
+    selected = select(cube, bands, sum_bands, sum_time, needs_model=False)
+    excluded = exclusion_maps(exclude, selected.contents, ordering)
+    windows = _Windows.of(selected, length(radius), length(source_radius or "2px"), over == "time")
+    return MapPlan(
+        selected,
+        lambda runner: [
+            _estimate(runner, selected, windows, excluded),
+            *_copies(selected, output is not None),
+        ],
+        also_reads=excluded,
+        options={"exclude": recorded(exclude)},
+    )
 
 
 @dataclass(frozen=True)
@@ -114,13 +106,12 @@ class _Windows:
     smaller: tuple[tuple[Length, float], ...]  # each with the ln p at which it counts as brighter
 
     @staticmethod
-    def of(study: Study, radius: Length, source: Length, over_time: bool) -> "_Windows":
-        cube = study.cube
+    def of(cube: Cube, radius: Length, source: Length, over_time: bool) -> "_Windows":
         if over_time and cube.sizes.get("time", 1) < 2:
             raise InputError(
                 f"--over time needs two or more epochs, but {cube.label} has one. Ingest with --stack time."
             )
-        geometry = map_geometry(cube.label, study.coords, cube.sizes)
+        geometry = cube.geometry
         pixel = Length(1.0 if radius.in_pixels else in_degrees(Length(1, True), geometry), radius.in_pixels)
         if source.in_pixels != radius.in_pixels:
             source = pixel * (
@@ -140,10 +131,9 @@ class _Windows:
         return _Windows(radius, source, source * CENTRE, kept)
 
 
-def _estimate(study: Study, windows: _Windows, excluded: list[Array]) -> "_Estimate":
+def _estimate(runner: Runner, cube: Cube, windows: _Windows, excluded: list[Array]) -> "_Estimate":
     """Estimate, find sources in the sum of the bands, and estimate again without them."""
-    cube, driver = study.unsummed, study.driver
-    geometry = map_geometry(cube.label, study.coords, cube.sizes)
+    geometry = cube.geometry
     room = max(widest_on_grid(geometry) / windows.radius.value, 1) if windows.radius.in_pixels else math.inf
     wide, narrow = (
         for_discs(geometry, windows.radius * min(GROWTH[-1], room)),
@@ -153,46 +143,50 @@ def _estimate(study: Study, windows: _Windows, excluded: list[Array]) -> "_Estim
     def without(sources: list[Array]) -> _Estimate:
         sample, all_epochs = cube.without([*map(cube.on_bands, excluded), *sources]), None
         if windows.centre is None:
-            summed = summed_by_dask(dataclasses.replace(sample, summed=("time", *sample.summed)))
-            all_epochs = Cube(cube.label, driver.stage(Clean(summed.grid(), summed)))
-        sample = summed_by_dask(sample)
-        levels = _levels(driver(_Totals(sample.grid(), sample, len(geometry.sizes))), "time" in sample.sizes)
+            summed = dataclasses.replace(sample, summed=("time", *sample.summed))
+            staged = runner.stage(CleanCube(summed))
+            all_epochs = Cube(cube.label, {name: staged[name] for name in ("counts", "model")})
+        levels = _levels(runner.summary(_Totals(sample)), "time" in sample.sizes)
+        has_model = cube.contents.model() is not None
         return _Estimate(
-            wide.grid(study.cube), sample, wide, study.cube, all_epochs, windows, levels, bool(cube.summed)
+            cube,
+            summed_by_dask(sample),
+            all_epochs,
+            windows,
+            levels,
+            bool(cube.summed),
+            has_model,
+            nearby=wide,
         )
 
-    step = without([])
+    estimate = without([])
     for _ in range(ROUNDS):
-        staged = {"counts": cube.arrays["counts"], **driver.stage(step)}
-        trial = summed_by_dask(Cube(cube.label, staged, None, ("energy",) * ("energy" in cube.sizes)))
-        step = without([driver.stage(_Sources(narrow.grid(trial), trial, narrow))["sources"]])
-    return step
+        staged = {"counts": cube.arrays["counts"], **runner.stage(estimate)}
+        trial = Cube(cube.label, staged, None, ("energy",) * ("energy" in cube.sizes))
+        estimate = without([runner.stage(_Sources(trial, nearby=narrow))["sources"]])
+    return estimate
 
 
-def _copies(study: Study, counts_type: str | None) -> list[Copy]:
+def _copies(cube: Cube, is_stored: bool) -> list[Copy]:
     """The counts, mask and exposure, where no sum has changed their meaning."""
-    cube = study.unsummed
     arrays = {
         name: Usable([array]) if name == "mask" else array
         for name, array in cube.arrays.items()
         if name != "model" and not set(cube.summed) & {*array.dims, *["time"] * (name == "exposure")}
     }
-    units = study.source.units("exposure")
-    return copy_passes(arrays, dict.fromkeys(arrays, cube.label), units, counts_type)
+    units = cube.contents.units("exposure")
+    return copy_passes(arrays, dict.fromkeys(arrays, cube.label), units, is_stored)
 
 
 @dataclass(frozen=True, eq=False)
 class _Totals(CubePass):
     """The counts and the template of each plane."""
 
-    sky_dims: int
-
-    def compute(self, block: Block, pixels: Pixels, out: Maps) -> Summary:
-        counts, template, _ = pixels.cleaned()
-        planes = np.ndindex(block.shape[: -self.sky_dims])
+    def compute(self, block: Block, data: BlockData, out: BlockOutput) -> Summary:
+        counts, template, _ = data.pixels.cleaned()
         return {
             _plane_key(block, plane): [float(counts[plane].sum()), float(template[plane].sum())]
-            for plane in planes
+            for plane in self.planes(block)
         }
 
 
@@ -211,14 +205,15 @@ def _levels(totals: Summary, has_epochs: bool) -> dict[str, float | None]:
 
 
 @dataclass(frozen=True, eq=False)
-class _Estimate(NearbyPass):
-    """`cube` holds the pixels that the sums may use, and `whole_cube` those that get a model."""
+class _Estimate(CubePass):
+    """`cube` holds the pixels that get a model, and `sample` those that the sums may use."""
 
-    whole_cube: Cube
-    all_epochs: Cube | None  # `cube` summed over time
+    sample: Cube
+    all_epochs: Cube | None  # `sample` summed over time
     windows: _Windows
     levels: Mapping[str, float | None]
     with_counts: bool  # summed counts cannot be copied
+    has_model: bool
 
     nanoseconds = 300.0
     working_bytes = 128
@@ -232,7 +227,7 @@ class _Estimate(NearbyPass):
     def arrays(self) -> Iterable[Array]:
         return [
             array
-            for cube in (self.cube, self.whole_cube, self.all_epochs)
+            for cube in (self.sample, self.cube, self.all_epochs)
             if cube
             for array in cube.arrays.values()
         ]
@@ -243,14 +238,15 @@ class _Estimate(NearbyPass):
     def context(self, block: Block) -> Any:
         return [self.levels[_plane_key(block, plane)] for plane in self.planes(block)]
 
-    def run(self, block: Block, cache: Cache, out: Maps) -> Summary:
-        patch = self.nearby.patch(block)
-        sample = self.cube.window(self.window(block), cache)
+    def compute(self, block: Block, data: BlockData, out: BlockOutput) -> Summary:
+        patch, cache, leading = self.surroundings(block), data.cache, self.leading(block)
+        sample = self.sample.window(patch.window(leading), cache)
         if self.all_epochs is not None:
-            every = self.all_epochs.window(patch.window(self.leading(block, self.all_epochs)), cache)
+            every = self.all_epochs.window(
+                patch.window({d: leading[d] for d in leading if d != "time"}), cache
+            )
             sample = Pixels(every.counts - sample.counts, np.maximum(every.model - sample.model, 0))
-        with self.whole_cube.refusing(block.region):
-            counts, template, used = self.whole_cube.pixels(block.region, cache).cleaned()
+        counts, template, used = self.cube.pixels(block.region, cache).cleaned()
         for plane in self.planes(block):
             level, wanted = self.levels[_plane_key(block, plane)], template[plane] > 0
             if level is None and wanted.any():
@@ -264,20 +260,29 @@ class _Estimate(NearbyPass):
         if self.with_counts:
             out["counts"][...] = counts
         out["model"][~used] = np.nan
+        models = {"given": template, "estimated": np.nan_to_num(out["model"])}
         return {
-            "counts_total": int(counts.sum()),
-            "model_total": float(np.nansum(out["model"], dtype=np.float64)),
+            key: tally(leading, plane_totals(leading, Pixels(counts, model, used)))
+            for key, model in models.items()
         }
 
+    def describe(self, total: Summary) -> dict[str, Any]:
+        warnings = check_totals(self.cube, total["estimated"])
+        if self.has_model:
+            warnings += [f"Before the estimate: {text}" for text in check_totals(self.cube, total["given"])]
+        _, counts, model = total["estimated"]["all"]
+        return {"counts_total": int(counts), "model_total": model, "warnings": warnings}
+
     def _ratio(
-        self, patch: Patch, counts: Floats, template: Floats, overall: float, wanted: NDArray[np.bool_]
+        self, patch: Surroundings, counts: Floats, template: Floats, overall: float, wanted: NDArray[np.bool_]
     ) -> Floats:
-        windows = self.windows
+        assert self.nearby is not None
+        windows, widest = self.windows, self.nearby.reach
         centre = patch.own_sums(counts, template, windows.centre, wanted) if windows.centre else np.zeros(2)
         least = centre[1] * (1 + 1e-9)
 
         def window(radius: Length, where: NDArray[np.bool_] = wanted) -> tuple[Floats, Floats]:
-            """Elsewhere it has no template, and so no say."""
+            """Outside `where` the template sum is 0, so those pixels keep their estimate."""
             n, t = patch.own_sums(counts, template, radius, where)
             return n - centre[0], np.where((t > least) & where, t - centre[1], 0.0)
 
@@ -287,7 +292,7 @@ class _Estimate(NearbyPass):
         for factor in GROWTH:
             if not (short := short & ((n < ENOUGH_COUNTS) | (t == 0))).any():
                 break
-            rings.insert(0, window(min(windows.radius * factor, self.nearby.reach), short))
+            rings.insert(0, window(min(windows.radius * factor, widest), short))
             n, t = np.where(short, rings[0][0], n), np.where(short, rings[0][1], t)
         # What even the widest window lacks is made up from the whole plane.
         lacking = np.where(t > 0, np.maximum(FEWEST_COUNTS - n, 0), FEWEST_COUNTS)
@@ -301,14 +306,14 @@ class _Estimate(NearbyPass):
 
 
 @dataclass(frozen=True, eq=False)
-class _Sources(Trials):
+class _Sources(CubePass):
     """The pixels whose aperture holds an excess."""
 
     @property
     def maps(self) -> Mapping[str, Variable]:
         return {"sources": Variable("bool")}
 
-    def compute(self, block: Block, pixels: Pixels, out: Maps) -> Summary:
-        tested = self.tested(block, pixels)
+    def compute(self, block: Block, data: BlockData, out: BlockOutput) -> Summary:
+        tested = tested_pixels(self, block, data)
         out["sources"][...] = (log_tail(tested) < SOURCE_LEVEL) & (tested.counts > tested.model)
         return {}

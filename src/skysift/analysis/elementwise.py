@@ -8,7 +8,7 @@ import numpy as np
 import xarray as xr
 
 from skysift import schema
-from skysift.blocks.arrays import unmasked
+from skysift.cube.arrays import unmasked
 from skysift.errors import InputError
 from skysift.kernels.pixels import BadPixel
 from skysift.sky.consistency import check_one_sky

@@ -8,14 +8,14 @@ from typing import Annotated, Any
 
 import numpy as np
 import xarray as xr
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike, NDArray
 
 from skysift import schema
-from skysift.blocks.arrays import unmasked
-from skysift.blocks.grid import tiled_grid
-from skysift.blocks.source import Source
+from skysift.config.options import Option, PathLike
+from skysift.cube.arrays import unmasked
+from skysift.cube.contents import Contents
+from skysift.engine.grid import tiled_grid
 from skysift.errors import InputError, OptionError
-from skysift.options import Option
 from skysift.store.arrays import Array, Cache, ChunkedArray, regular_edges
 from skysift.store.checksum import digest
 from skysift.store.layout import Index
@@ -33,8 +33,9 @@ def _exclusions(value: Any) -> list[Any]:
     return [os.fspath(p) if isinstance(p, os.PathLike) else p for p in (value if several else [value])]
 
 
+Exclusion = PathLike | xr.DataArray | ArrayLike
 Exclude = Annotated[
-    Any,
+    Exclusion | Sequence[Exclusion] | None,
     Option(
         "Do not learn from the pixels that are not 0 in a map, or a range of latitude: '|b|<2', 'dec>60'.",
         _exclusions,
@@ -45,11 +46,15 @@ Exclude = Annotated[
 ]
 
 
-def recorded(exclusions: Sequence[Any] | None) -> list[str]:
+def recorded(exclusions: Any) -> list[str]:
     return [part if isinstance(part, str) else "an array" for part in exclusions or ()]
 
 
-def exclusion_map(exclusion: Any, source: Source, ordering: str | None) -> Array:
+def exclusion_maps(exclude: Exclude, source: Contents, ordering: str | None) -> list[Array]:
+    return [] if exclude is None else [exclusion_map(part, source, ordering) for part in _exclusions(exclude)]
+
+
+def exclusion_map(exclusion: Any, source: Contents, ordering: str | None) -> Array:
     counts = source.arrays["counts"]
     if isinstance(exclusion, str):
         if cut := _CUT.fullmatch(exclusion):
@@ -58,8 +63,8 @@ def exclusion_map(exclusion: Any, source: Source, ordering: str | None) -> Array
             raise OptionError(
                 f"exclude must be a map, or a cut in degrees such as '|b|<2' or 'dec>60', not {exclusion!r}."
             )
-        from skysift.formats.assembling import map_for_cube
-        from skysift.formats.maps import MapReader
+        from skysift.formats.maps.assembling import map_for_cube
+        from skysift.formats.maps.reader import MapReader
 
         sizes = {dim: counts.sizes[dim] for dim in schema.in_order(counts.dims)}
         reader = MapReader(ordering=ordering)
@@ -81,7 +86,7 @@ def exclusion_map(exclusion: Any, source: Source, ordering: str | None) -> Array
         raise InputError(
             "exclude and the counts are on different grids. Give them the same coordinates."
         ) from None
-    return Source.of(xr.Dataset({"exclude": exclusion.variable})).arrays["exclude"]
+    return Contents.of(xr.Dataset({"exclude": exclusion.variable})).arrays["exclude"]
 
 
 class _Latitudes(ChunkedArray):

@@ -7,25 +7,26 @@ from typing import Annotated, Any
 
 import numpy as np
 import xarray as xr
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike, NDArray
 
 from skysift.analysis.elementwise import LABEL, aligned, check_real, elementwise, refusing
-from skysift.blocks.arrays import unmasked
-from skysift.blocks.cube import Cube
-from skysift.blocks.drivers import Driver
-from skysift.blocks.grid import Block
-from skysift.blocks.passes import CubePass, Maps, Summary
-from skysift.blocks.source import Source
+from skysift.config.options import Option, checked, flag, number
+from skysift.cube.arrays import unmasked
+from skysift.cube.contents import Contents
+from skysift.cube.selection import Cube
+from skysift.engine.cube_passes import BlockData, CubePass
+from skysift.engine.grid import Block
+from skysift.engine.passes import BlockOutput, Summary
+from skysift.engine.runners import Runner
 from skysift.kernels.likelihood import negative_log_likelihood
 from skysift.kernels.pixels import Pixels
-from skysift.options import Option, checked, flag, number
 from skysift.sky.consistency import check_one_sky
 
 
 @checked
 def nll(
-    counts: Any,
-    model: Any,
+    counts: ArrayLike,
+    model: ArrayLike,
     dispersion: Annotated[
         float, Option("d of the variance λ + d·λ².", number("finite, 0 or more", lambda d: 0 <= d < math.inf))
     ] = 0.0,
@@ -36,14 +37,19 @@ def nll(
     With `dispersion` d it is the negative binomial of variance λ + d·λ², on the same scale, so that
     d → 0 gives Poisson. `full` adds ln n!, which makes it -ln P. Pixels where either is NaN are left
     out, and counts on a zero model give infinity. The arguments broadcast, and are read block by block.
+
+    Parameters
+    ----------
+    counts, model
+        Observed and expected counts: numbers, or NumPy, Dask or xarray arrays.
     """
     if not any(isinstance(a, xr.DataArray) or hasattr(a, "__dask_graph__") for a in (counts, model)):
         return float(elementwise(functools.partial(_of_arrays, dispersion, full), counts, model))
-    source = Source.of(_labelled(counts, model))
+    source = Contents.of(_labelled(counts, model))
     if not math.prod(source.arrays["counts"].shape):
         return 0.0
     cube = Cube(LABEL, source.arrays)
-    return float(Driver("nll")(_Likelihood(cube.grid(), cube, dispersion, full))["nll"])
+    return float(Runner("nll").summary(_Likelihood(cube, dispersion, full))["nll"])
 
 
 @dataclass(frozen=True, eq=False)
@@ -51,8 +57,8 @@ class _Likelihood(CubePass):
     dispersion: float
     full: bool
 
-    def compute(self, block: Block, pixels: Pixels, out: Maps) -> Summary:
-        return {"nll": negative_log_likelihood(pixels, self.dispersion, self.full)}
+    def compute(self, block: Block, data: BlockData, out: BlockOutput) -> Summary:
+        return {"nll": negative_log_likelihood(data.pixels, self.dispersion, self.full)}
 
 
 def _of_arrays(

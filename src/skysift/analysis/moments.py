@@ -7,14 +7,16 @@ import xarray as xr
 
 from skysift import schema
 from skysift.analysis.distribution.inputs import from_cube
+from skysift.analysis.distribution.marginals import is_summed_in_parts
 from skysift.analysis.distribution.statistics import statistics_pass
 from skysift.analysis.distribution.tallies import NAMED, ORDERS, Moments, statistic
-from skysift.blocks.jobs import Job
-from skysift.blocks.source import CubeArgument, Source, check_structure
-from skysift.options import Bands, Option, Output, Overwrite, checked, items
+from skysift.config.options import Bands, Option, Overwrite, items
+from skysift.cube.contents import Contents, CubeArgument, check_structure
+from skysift.engine.passes import Pass
+from skysift.engine.plans import Inputs, MapPlan
+from skysift.engine.runners import Runner
+from skysift.engine.targets import Output, analysis
 from skysift.store.checksum import digest
-
-VERSION = 1
 
 
 def _name(value: Any) -> str:
@@ -41,7 +43,7 @@ def _weights(value: Any) -> xr.DataArray | str:
 _MAPS = f"The maps to make: {', '.join(NAMED)}, or, for an order N, {'N, '.join(ORDERS)}N."
 
 
-@checked
+@analysis(version=1)
 def moments(
     cube: CubeArgument,
     *,
@@ -68,7 +70,7 @@ def moments(
     bands: Bands = None,
     output: Output = None,
     overwrite: Overwrite = False,
-) -> xr.Dataset:
+) -> MapPlan:
     """Map the moments of a cube along one dimension, such as the mean photon energy in each pixel.
 
     Ordinary moments put each bin's counts at its coordinate; L-moments spread them evenly between
@@ -80,10 +82,10 @@ def moments(
         A float64 map for each moment, as the `Distribution` method of its name defines it, with NaN
         where there are no counts. They are lazy unless the cube is in memory.
     """
-    source = Source.of(cube)
+    source = Contents.of(cube)
     if "counts" in source.arrays:
         check_structure(source)  # before a selection hides a difference in the bands
-    chosen = None if bands is None else source.band_numbers(bands)  # type: ignore[arg-type]
+    chosen = None if bands is None else source.band_numbers(bands)
     if chosen and isinstance(weights, xr.DataArray) and weights.sizes.get("energy") == source.sizes["energy"]:
         weights = weights.isel(energy=list(chosen))
     mass, space = from_cube(source.on_bands(chosen) if chosen else source, variable, weights)
@@ -92,18 +94,16 @@ def moments(
     space.check_roles([of], conditions)
     tally = Moments(space.bins(of), tuple(moments))
     options = {
-        "of": of,
         "given": conditions,
-        "moments": list(moments),
-        "variable": variable,
         "bands": chosen and list(chosen),
         "weights": list(weights.dims) if isinstance(weights, xr.DataArray) else weights,
         # The result drops the coordinate that it was taken along, but must not outlive a change in it.
         "bins": digest(tally.bins),
     }
-    job = Job("moments", VERSION, options, space.coords_of(conditions), mass.arrays, source.origins)
-    return job.run(
-        lambda driver: [statistics_pass(mass, tally, conditions, driver if output else None)],
-        output,
-        overwrite,
-    )
+
+    def passes(runner: Runner | None) -> list[Pass]:
+        return [statistics_pass(mass, tally, conditions, runner)]
+
+    records_sums = output is not None and is_summed_in_parts(mass, [of, *conditions])
+    inputs = Inputs(space.coords_of(conditions), mass.arrays, source.origins)
+    return MapPlan(inputs, passes if records_sums else passes(None), options=options)

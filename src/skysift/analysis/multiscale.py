@@ -7,29 +7,28 @@ from dataclasses import dataclass
 from typing import Annotated, Any
 
 import numpy as np
-import xarray as xr
 
 from skysift.analysis.tallies import totals_warnings
-from skysift.blocks.grid import Block
-from skysift.blocks.passes import CubePass, Maps, Summary
-from skysift.blocks.source import CubeArgument
-from skysift.blocks.study import Study, analyse
-from skysift.blocks.windows import Piece, Window, with_margin
+from skysift.config.options import Alpha, Bands, Option, Overwrite, SumBands, SumTime, flag, whole
+from skysift.cube.contents import CubeArgument
+from skysift.cube.selection import select
+from skysift.engine.cube_passes import BlockData, CubePass
+from skysift.engine.grid import Block
+from skysift.engine.passes import BlockOutput, Summary
+from skysift.engine.plans import MapPlan
+from skysift.engine.targets import Output, analysis
 from skysift.errors import OptionError
 from skysift.kernels import haar
-from skysift.kernels.pixels import Pixels
 from skysift.kernels.types import Floats
-from skysift.options import Alpha, Bands, Option, Output, Overwrite, SumBands, SumTime, checked, flag, whole
 from skysift.schema import Variable
-from skysift.sky.edges import Edges
 from skysift.sky.healpix import Cells, HealpixGeometry, numbers
-from skysift.sky.scales import map_geometry, pixel_degrees
+from skysift.sky.scales import pixel_degrees
+from skysift.sky.windows import Edges, Piece, Window, with_margin
 
-VERSION = 1
 USUAL_LEVELS = 6
 
 
-@checked
+@analysis(version=1)
 def multiscale(
     cube: CubeArgument,
     *,
@@ -43,7 +42,7 @@ def multiscale(
     keep_levels: Annotated[bool, Option("Also keep each level's share of the residual.", flag)] = False,
     output: Output = None,
     overwrite: Overwrite = False,
-) -> xr.Dataset:
+) -> MapPlan:
     """Find structure at every scale, such as faint extended emission that no single pixel shows.
 
     At each level, the three Haar contrasts of every window are tested against their exact Skellam
@@ -56,28 +55,21 @@ def multiscale(
         `residual`, a denoised counts - model, NaN where masked. With `keep_levels` also
         `residual_level_1` and so on, and `residual_smooth`, which add up to it.
     """
-    arguments = dict(locals())
-
-    def plan(study: Study) -> list[_Haar]:
-        view = study.cube
-        geometry = map_geometry(view.label, study.coords, view.sizes)
-        on_cells = isinstance(geometry, HealpixGeometry)
-        side = geometry.nside if isinstance(geometry, HealpixGeometry) else min(geometry.sizes.values())
-        most = side.bit_length() - 1
-        if (levels or 1) > most:
-            raise OptionError(
-                f"levels is {levels or 1}, but 2^levels must not exceed "
-                f"{'NSIDE' if on_cells else 'the shorter side'} of {view.label}, which is {side}. "
-                + (f"Use at most {most}." if most else "Use scan instead.")
-            )
-        depth = levels or min(USUAL_LEVELS, most)
-        common = view, alpha, depth, keep_levels, pixel_degrees(geometry)
-        if isinstance(geometry, HealpixGeometry):
-            return [_OnCells(view.grid({"cell": 4**depth}), *common, geometry.cells)]
-        least = max(min(8 * 2**depth, 2048), 2**depth)  # the margin stays a small share, memory allowing
-        return [_OnImage(view.grid({"y": least, "x": least}), *common, geometry.edges())]
-
-    return analyse("multiscale", VERSION, arguments, plan)
+    selected = select(cube, bands, sum_bands, sum_time)
+    geometry = selected.geometry
+    on_cells = isinstance(geometry, HealpixGeometry)
+    side = geometry.nside if isinstance(geometry, HealpixGeometry) else min(geometry.sizes.values())
+    most = side.bit_length() - 1
+    if (levels or 1) > most:
+        raise OptionError(
+            f"levels is {levels or 1}, but 2^levels must not exceed "
+            f"{'NSIDE' if on_cells else 'the shorter side'} of {selected.label}, which is {side}. "
+            + (f"Use at most {most}." if most else "Use scan instead.")
+        )
+    common = selected, alpha, levels or min(USUAL_LEVELS, most), keep_levels, pixel_degrees(geometry)
+    if isinstance(geometry, HealpixGeometry):
+        return MapPlan(selected, [_CellHaar(*common, geometry.cells)])
+    return MapPlan(selected, [_ImageHaar(*common, geometry.edges())])
 
 
 @dataclass(frozen=True, eq=False)
@@ -114,8 +106,8 @@ class _Haar(CubePass):
     ) -> tuple[list[haar.Level], Iterator[Floats]]:
         """The levels of one plane, and its maps."""
 
-    def compute(self, block: Block, pixels: Pixels, out: Maps) -> Summary:
-        inside = self.inside(block)
+    def compute(self, block: Block, data: BlockData, out: BlockOutput) -> Summary:
+        pixels, inside = data.pixels, self.inside(block)
         own: Any = (..., *inside)
         used = np.asarray(pixels.use)[own]
         totals = [float(values[own].sum()) for values in (pixels.counts, pixels.model)]
@@ -159,15 +151,19 @@ class _Haar(CubePass):
 
 
 @dataclass(frozen=True, eq=False)
-class _OnImage(_Haar):
+class _ImageHaar(_Haar):
     edges: Edges
 
     @property
     def margin(self) -> int:
         return 2**self.levels - 1
 
+    def least_block(self) -> Mapping[str, int]:
+        # The margin stays a small share, memory allowing.
+        return dict.fromkeys("yx", max(min(8 * 2**self.levels, 2048), 2**self.levels))
+
     def window(self, block: Block) -> Window:
-        return with_margin(block, self.grid.sizes, (self.margin, self.margin), self.edges)
+        return with_margin(block.region, self.grid.sizes, (self.margin, self.margin), self.edges)
 
     def inside(self, block: Block) -> tuple[slice, ...]:
         return (slice(self.margin, -self.margin),) * 2
@@ -187,8 +183,11 @@ class _OnImage(_Haar):
 
 
 @dataclass(frozen=True, eq=False)
-class _OnCells(_Haar):
+class _CellHaar(_Haar):
     cells: Cells
+
+    def least_block(self) -> Mapping[str, int]:
+        return {"cell": 4**self.levels}
 
     def _span(self, block: Block) -> slice:
         """The block's cells, and all others under the same coarsest parents."""

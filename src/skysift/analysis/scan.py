@@ -6,25 +6,25 @@ from dataclasses import dataclass
 from typing import Annotated, Any
 
 import numpy as np
-import xarray as xr
 
-from skysift.analysis.corrections import Correction, find_cut
-from skysift.analysis.tallies import Planes, totals_warnings
-from skysift.analysis.trials import Radius, Trials
-from skysift.blocks.grid import Block
-from skysift.blocks.passes import Maps, Summary
-from skysift.blocks.source import CubeArgument
-from skysift.blocks.study import Study, analyse
+from skysift.analysis.corrections import Correction, Cut, with_cut
+from skysift.analysis.tallies import Planes, plane_totals, tally, totals_warnings
+from skysift.analysis.trials import Radius, apertures, tested_pixels
+from skysift.config.options import Alpha, Bands, Option, Overwrite, SumBands, SumTime, flag
+from skysift.cube.contents import CubeArgument
+from skysift.cube.selection import select
+from skysift.engine.cube_passes import BlockData, CubePass
+from skysift.engine.grid import Block
+from skysift.engine.passes import BlockOutput, Pass, Summary
+from skysift.engine.plans import MapPlan
+from skysift.engine.targets import Output, analysis
 from skysift.kernels.false_rate import rejection_chance
 from skysift.kernels.pixel_test import TALLIES, pixel_test
-from skysift.kernels.pixels import Pixels
-from skysift.options import Alpha, Bands, Option, Output, Overwrite, SumBands, SumTime, checked, flag
 from skysift.schema import VARIABLES, Variable
+from skysift.sky.lengths import Length, length
 
-VERSION = 2
 
-
-@checked
+@analysis(version=2)
 def scan(
     cube: CubeArgument,
     *,
@@ -39,7 +39,7 @@ def scan(
     sum_time: SumTime = False,
     output: Output = None,
     overwrite: Overwrite = False,
-) -> xr.Dataset:
+) -> MapPlan:
     """Test each pixel's counts against the model.
 
     For counts n and model λ, p = min(P(N ≤ n), P(N ≥ n)) with N ~ Poisson(λ), and the model is
@@ -53,52 +53,45 @@ def scan(
         `residual` (counts - model where rejected, else 0), both NaN where masked. They are lazy
         unless the cube is in memory. `result.skysift.summary()` gives the totals.
     """
-    arguments = dict(locals())
+    selected = select(cube, bands, sum_bands, sum_time)
+    size = None if radius is None else length(radius)
+    nearby = apertures(selected, size)
 
-    def plan(study: Study) -> list[PixelTest]:
-        fields = Trials.fields(study, radius)
-        level, cut = find_cut(study, fields, alpha, correction)
-        told = {"alpha": alpha, "correction": correction, "p_cut": level, "radius": radius and str(radius)}
-        return [PixelTest(*fields, Planes.of(study), cut, expected_false, told)]
+    def at_cut(cut: Cut) -> Pass:
+        return PixelTest(selected, Planes.of(selected), cut, expected_false, size, nearby=nearby)
 
-    return analyse("scan", VERSION, arguments, plan)
+    return MapPlan(selected, with_cut(selected, nearby, alpha, correction, at_cut))
 
 
 @dataclass(frozen=True, eq=False)
-class PixelTest(Trials):
-    planes: Planes
-    cut: float  # in ln p
+class PixelTest(CubePass):
+    labels: Planes
+    cut: Cut
     expected_false: bool
-    told: dict[str, Any]  # how the cut was chosen
+    radius: Length | None
 
     @property
     def maps(self) -> Mapping[str, Variable]:
         return {name: VARIABLES[name] for name in ("signed_logp", "residual")}
 
     def parameters(self) -> dict[str, Any]:
-        return {
-            **super().parameters(),
-            "planes": list(self.planes.labels),
-            "told": None,
-        }  # the rest only labels
+        return {**super().parameters(), "labels": None}  # a new epoch changes no block
 
-    def compute(self, block: Block, pixels: Pixels, out: Maps) -> Summary:
-        planes = math.prod(self.planes.shape(block))
-        tested = self.tested(block, pixels)
-        tallies = pixel_test(tested, self.cut, planes, out["signed_logp"], out["residual"])
+    def compute(self, block: Block, data: BlockData, out: BlockOutput) -> Summary:
+        planes = math.prod(block.shape[: len(self.labels.labels)])
+        tested = tested_pixels(self, block, data)
+        tallies = pixel_test(tested, self.cut.log_p, planes, out["signed_logp"], out["residual"])
         if self.nearby is not None:  # the totals are of pixels, which apertures share
-            own = self.tested(block, pixels, apertures=False)
-            tallies[:, -2:] = np.transpose(
-                [values.reshape(planes, -1).sum(axis=1) for values in (own.counts, own.model)]
-            )
+            tallies[:, -2:] = plane_totals(self.leading(block), self.own_pixels(block, data))[:, 1:]
         if self.expected_false:
             _, model, used = tested.cleaned()
-            chance = rejection_chance(model, self.cut) * used
+            chance = rejection_chance(model, self.cut.log_p) * used
             tallies = np.column_stack([tallies, chance.reshape(planes, -1).sum(axis=1)])
-        return self.planes.tally(block, tallies)
+        return tally(self.leading(block), tallies)
 
     def describe(self, total: Summary) -> dict[str, Any]:
-        summary = {**self.told, **self.planes.describe(total, _row)}
+        told = {**self.cut.describe(), "radius": self.radius and str(self.radius)}
+        summary = {**told, **self.labels.describe(total, _row)}
         return {**summary, "warnings": totals_warnings(summary)}
 
 

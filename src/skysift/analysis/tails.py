@@ -7,12 +7,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from skysift.analysis.elementwise import elementwise, offset, refusing
+from skysift.config.options import Alpha, checked
 from skysift.errors import InputError
 from skysift.kernels import skellam
 from skysift.kernels.pixel_test import log_cut
 from skysift.kernels.pixels import MODEL_NOISE, Pixels
 from skysift.kernels.poisson import log_tail
-from skysift.options import Alpha, checked
 from skysift.wording import at_place
 
 

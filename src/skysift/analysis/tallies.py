@@ -8,50 +8,42 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from skysift.blocks.grid import Block
-from skysift.blocks.passes import Summary
-from skysift.blocks.study import Study
-from skysift.schema import LEADING, PLURAL, SINGULAR
+from skysift.cube.selection import Cube
+from skysift.engine.cube_passes import BlockData, CubePass
+from skysift.engine.grid import Block
+from skysift.engine.passes import Summary
+from skysift.errors import InputError
+from skysift.kernels.pixels import Pixels
+from skysift.schema import LEADING, PLURAL, SINGULAR, Region, extent
 from skysift.wording import first_few
 
 GROSS_RATIO = 1.5
+_TOTALS = ("tested", "counts_total", "model_total")
 
 
 @dataclass(frozen=True)
 class Planes:
-    """Sorts the tallies of a block's planes, one for each epoch and band, into a summary."""
+    """Names the epochs and bands of a cube's tallies."""
 
     voxels: int
     labels: dict[str, list[dict[str, Any]]]  # for each leading dimension, what to say of each position
 
     @staticmethod
-    def of(study: Study) -> "Planes":
-        sizes = study.cube.sizes
+    def of(cube: Cube) -> "Planes":
+        sizes = cube.sizes
         labels: dict[str, list[dict[str, Any]]] = {}
         for dim in (dim for dim in LEADING if dim in sizes):
-            numbers = study.cube.bands if dim == "energy" and study.cube.bands else range(sizes[dim])
+            numbers = cube.bands if dim == "energy" and cube.bands else range(sizes[dim])
             labels[dim] = [{SINGULAR[dim]: number} for number in numbers]
-            edges = [name for name in (f"{dim}_min", f"{dim}_max") if name in study.coords]
+            edges = [name for name in (f"{dim}_min", f"{dim}_max") if name in cube.coords]
             for name in edges or [dim]:
-                if (variable := study.coords.variables.get(name)) is not None and variable.dims == (dim,):
+                if (variable := cube.coords.variables.get(name)) is not None and variable.dims == (dim,):
                     units = (
                         {f"{dim}_units": str(variable.attrs["units"])} if "units" in variable.attrs else {}
                     )
                     for label, value in zip(labels[dim], variable.values, strict=True):
                         label |= {name: _plain(value), **units}
         return Planes(math.prod(sizes.values()), labels)
-
-    def shape(self, block: Block) -> tuple[int, ...]:
-        return block.shape[: len(self.labels)]
-
-    def tally(self, block: Block, rows: NDArray[Any]) -> Summary:
-        """`rows` has one row of numbers for each plane of the block."""
-        summary: Summary = {"all": rows.sum(axis=0).tolist()}
-        by_plane = rows.reshape(*self.shape(block), -1)
-        for axis, dim in enumerate(self.labels):
-            sums = by_plane.sum(axis=tuple(other for other in range(len(self.labels)) if other != axis))
-            summary[dim] = {str(i): row for i, row in enumerate(sums.tolist(), block.region[dim].start)}
-        return summary
 
     def describe(self, total: Summary, row: Callable[[int, list[float]], dict[str, Any]]) -> dict[str, Any]:
         """`row` names the numbers of a row, given how many voxels it covers."""
@@ -65,11 +57,53 @@ class Planes:
         return described
 
 
+def tally(leading: Region, rows: NDArray[Any]) -> Summary:
+    """Add up a row of numbers for each plane of some epochs and bands: in all, by epoch and by band."""
+    summary: Summary = {"all": rows.sum(axis=0).tolist()}
+    dims = [dim for dim in leading if dim in LEADING]
+    by_plane = rows.reshape(*extent(leading)[: len(dims)], -1, rows.shape[-1]).sum(axis=-2)
+    for axis, dim in enumerate(dims):
+        sums = by_plane.sum(axis=tuple(other for other in range(len(dims)) if other != axis))
+        summary[dim] = {str(i): row for i, row in enumerate(sums.tolist(), leading[dim].start)}
+    return summary
+
+
+def plane_totals(leading: Region, pixels: Pixels) -> NDArray[Any]:
+    """For each plane of some clean pixels, how many are usable, and their counts and model."""
+    planes = math.prod(part.stop - part.start for dim, part in leading.items() if dim in LEADING)
+    columns = (np.asarray(pixels.use), pixels.counts, pixels.model)
+    return np.column_stack([np.reshape(values, (planes, -1)).sum(axis=1, dtype=float) for values in columns])
+
+
+def block_totals(pass_: CubePass, block: Block, data: BlockData) -> Summary:
+    """What `check_totals` needs of a block with surroundings."""
+    leading = pass_.leading(block)
+    return tally(leading, plane_totals(leading, pass_.own_pixels(block, data)))
+
+
+def check_totals(cube: Cube, totals: Summary) -> list[str]:
+    """From the merged `block_totals`: refuse a cube with no usable pixel, and give any warnings."""
+    if not totals["all"][0]:
+        raise InputError(
+            f"{cube.label} has no usable pixel: each is masked, has no exposure, or is blank in the counts "
+            "or the model. Check the sense of the mask, and the grids."
+        )
+    summary: dict[str, Any] = dict(zip(_TOTALS, totals["all"], strict=True))
+    summary["counts_total"] = int(summary["counts_total"])
+    for dim, name in SINGULAR.items():
+        numbers = cube.bands if dim == "energy" else None
+        summary[PLURAL[dim]] = [
+            {name: numbers[int(i)] if numbers else int(i), **dict(zip(_TOTALS, row, strict=True))}
+            for i, row in sorted(totals.get(dim, {}).items(), key=lambda pair: int(pair[0]))
+        ]
+    return totals_warnings(summary)
+
+
 def totals_warnings(summary: dict[str, Any]) -> list[str]:
     """At low counts a model hundreds of times too high rejects no pixel, but its total gives it away."""
     if not summary["tested"]:
         return ["Every pixel is masked, so nothing was tested. Check the sense of the mask, and the grids."]
-    advice = "Pixel tests can miss that. Check the model's units, exposure and normalisation."
+    advice = "The tests can miss that. Check the model's units, exposure and normalisation."
     if _differ(summary):
         totals = f"{summary['counts_total']:,} counts against {summary['model_total']:,.6g} in the model"
         return [f"The totals differ grossly: {totals}. {advice}"]

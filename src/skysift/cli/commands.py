@@ -9,9 +9,9 @@ from typing import Any
 
 import click
 
+from skysift.config.options import PARAMETERS, Option, declared, flag
 from skysift.errors import SkysiftError, writing_to
-from skysift.options import Option, declared, flag
-from skysift.pipeline.commands import COMMANDS
+from skysift.workflow.commands import COMMANDS
 
 
 def build(name: str) -> click.Command:
@@ -55,7 +55,7 @@ def build(name: str) -> click.Command:
         if summary.get("error"):
             raise SkysiftError(summary["error"])
 
-    text = inspect.cleandoc(function.__doc__).split("\n\nReturns\n")[0]
+    text = function.__doc__.split(PARAMETERS)[0]
     arguments = [
         f"{option.metavar}: {option.help}" for p, option in options.values() if _is_argument(p, option)
     ]

@@ -12,8 +12,8 @@ import click
 
 from skysift.cli.commands import build
 from skysift.errors import OptionError, explained
-from skysift.pipeline.commands import COMMANDS
 from skysift.version import __version__
+from skysift.workflow.commands import COMMANDS
 
 _ENDINGS = [getattr(signal, name) for name in ("SIGTERM", "SIGHUP", "SIGUSR2") if hasattr(signal, name)]
 

@@ -10,7 +10,7 @@ def progress_bars() -> Iterator[None]:
     from rich.console import Console
     from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeRemainingColumn
 
-    from skysift.blocks.progress import watching
+    from skysift.engine.progress import watching
 
     columns = ("{task.description}", BarColumn(), MofNCompleteColumn(), "blocks", TimeRemainingColumn())
     with Progress(*columns, console=Console(stderr=True), transient=True, redirect_stdout=False) as bars:

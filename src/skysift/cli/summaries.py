@@ -3,7 +3,7 @@
 import math
 from typing import Any
 
-from skysift.blocks.summaries import summary_of
+from skysift.engine.summaries import summary_of
 from skysift.schema import POSITION_COLUMNS
 
 STRONGEST = 20

@@ -17,7 +17,7 @@ SCRIPTS = "job-*.sh"
 _COMMAND_SECONDS = 120.0
 
 
-class Job(NamedTuple):
+class JobScript(NamedTuple):
     script: str
     settings: Mapping[str, Any] = {}  # HTCondor's, which takes none from a script
 
@@ -77,7 +77,7 @@ def require_one_cluster(profile: Profile) -> None:
 
 
 def submit(
-    profile: Profile, job: Job, folder: Path, advice: str, *options: str, start_there: bool = False
+    profile: Profile, job: JobScript, folder: Path, advice: str, *options: str, start_there: bool = False
 ) -> str:
     """Send a job, and give its id. Its script stays in `folder`. `advice` follows a refusal."""
     system = _SYSTEMS[profile.type]

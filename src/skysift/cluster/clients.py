@@ -15,8 +15,8 @@ from dask.system import CPU_COUNT
 from distributed import Client, LocalCluster, Security, rpc
 from distributed.system import MEMORY_LIMIT
 
-from skysift.blocks.remote import Supply, default_wait, supplies
 from skysift.cluster.profiles import Profile
+from skysift.engine.remote import Supply, default_wait, supplies
 from skysift.errors import SkysiftError
 
 LOOPBACK = "127.0.0.1"

@@ -8,8 +8,8 @@ from typing import Any
 import dask
 
 from skysift.cluster.profiles import QUEUES, load_profile
+from skysift.config.options import PathLike
 from skysift.errors import SkysiftError, install_command
-from skysift.options import PathLike
 
 # Each takes a profile, and is a context manager of a Client. Imported on use, since some need an extra.
 _STARTERS = {

@@ -5,22 +5,25 @@ import math
 import os
 import re
 import shlex
+import signal
 import sys
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
-from unittest import mock
 
 import dask
 from distributed.comm import get_address_host
 
-from skysift.cluster.batch import Job
+from skysift.cluster.batch import JobScript
 from skysift.cluster.clients import MEMORY, NO_DASHBOARD, tls_arguments
 from skysift.cluster.profiles import Profile
 
 # Its import sets a handler that makes Ctrl-C exit with status 0, and fails outside the main thread.
-with mock.patch("signal.signal"):
+_set_handler, signal.signal = signal.signal, lambda *_: None
+try:
     import dask_jobqueue
+finally:
+    signal.signal = _set_handler
 
 # Jobs read this copy of its defaults, since a jobqueue.yaml would override the profile.
 dask.config.update_defaults({"jobqueue": {"skysift": dask.config.merge(*dask.config.defaults)["jobqueue"]}})
@@ -42,7 +45,7 @@ _HTCONDOR = {
 
 def make_job(
     profile: Profile, name: str, cores: int, memory: int, words: Sequence[str], logs: Path | None = None
-) -> Job:
+) -> JobScript:
     """A job that runs `python -m` with these words."""
     name = name[:_LONGEST_NAME]
     made = _CLUSTERS[profile.type].job_cls(
@@ -63,10 +66,12 @@ def make_job(
         # With exec, the signal at the time limit reaches Python, which ends in good order.
         f"exec {shlex.join([profile.python or sys.executable, '-m', *words])}",
     ]
-    return Job("\n".join(rows) + "\n", _HTCONDOR | made.job_header_dict if profile.type == "htcondor" else {})
+    return JobScript(
+        "\n".join(rows) + "\n", _HTCONDOR | made.job_header_dict if profile.type == "htcondor" else {}
+    )
 
 
-def worker_job(profile: Profile, scheduler: str, folder: Path, name: str) -> Job:
+def worker_job(profile: Profile, scheduler: str, folder: Path, name: str) -> JobScript:
     """`folder` names the run, holds its key and gets the logs."""
     count, threads, memory = profile.workers_per_job, profile.threads or 1, profile.memory or MEMORY
     words = ["distributed.cli.dask_worker", scheduler, "--name", name, "--nworkers", str(count)]

@@ -8,9 +8,9 @@ from pathlib import Path
 from typing import Any
 
 from skysift.cluster import values
-from skysift.cluster.yaml_file import Section, read_yaml, suggestion
+from skysift.config.options import PathLike, whole
+from skysift.config.yaml_file import Section, read_yaml, suggestion
 from skysift.errors import OptionError
-from skysift.options import PathLike, whole
 
 QUEUES = ("slurm", "pbs", "sge", "lsf", "htcondor")
 BUILT_IN = ("laptop", "local", *QUEUES, "kubernetes")

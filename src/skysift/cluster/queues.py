@@ -20,7 +20,6 @@ from pathlib import Path
 from distributed import Client, Security
 from distributed.comm import get_address_host
 
-from skysift.blocks.remote import Supply
 from skysift.cluster import batch
 from skysift.cluster.clients import (
     CERTIFICATE,
@@ -33,6 +32,7 @@ from skysift.cluster.clients import (
 )
 from skysift.cluster.job_scripts import is_loopback, worker_job
 from skysift.cluster.profiles import Profile
+from skysift.engine.remote import Supply
 from skysift.errors import SkysiftError, writing_to
 
 _RESTART_SECONDS = 60.0  # a job's worker may be away for this long, while Dask restarts it

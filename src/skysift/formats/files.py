@@ -7,57 +7,20 @@ import lzma
 import os
 import shutil
 import socket
-import tempfile
 import zlib
 from dataclasses import dataclass
 from typing import IO, Any
 
 from skysift.errors import InputError, OutputError, writing_to
-from skysift.options import PathLike
 from skysift.store.arrays import Array
 from skysift.store.folder import Folder, without_credentials
 from skysift.store.layout import Index
 from skysift.store.local_folder import LocalFolder
 from skysift.store.locations import folder_at
-from skysift.store.publishing import Destination
+from skysift.store.scratch import Scratch
 
 FITS_START, NPY_START = b"SIMPLE  =", b"\x93NUMPY"
 _UNPACKERS: dict[bytes, Any] = {b"\x1f\x8b": gzip.open, b"BZh": bz2.open, b"\xfd7zXZ": lzma.open}
-
-
-class Scratch:
-    """Room for unpacked files. It lies beside a local output, where workers can see it and a rerun tidies it.
-
-    It is deleted on `close`, or when the last array that reads from it is gone.
-    """
-
-    def __init__(self, output: PathLike | None = None) -> None:
-        folder = None if output is None else folder_at(output)
-        self._parent = Destination(folder, []).area.path if isinstance(folder, LocalFolder) else None
-        self._folder: tempfile.TemporaryDirectory[str] | None = None
-
-    def __getstate__(self) -> dict[str, Any]:
-        return {"_parent": None, "_folder": None}  # a worker's copy must not delete the files
-
-    def __str__(self) -> str:
-        return self._parent or f"{tempfile.gettempdir()} (TMPDIR)"
-
-    def new_path(self) -> str:
-        if self._folder is None:
-            if self._parent:
-                os.makedirs(self._parent, exist_ok=True)
-            self._folder = tempfile.TemporaryDirectory(
-                "", "skysift-", self._parent, ignore_cleanup_errors=True
-            )
-        handle, path = tempfile.mkstemp(dir=self._folder.name)
-        os.close(handle)
-        return path
-
-    def close(self) -> None:
-        if self._folder is not None:
-            self._folder.cleanup()
-            with contextlib.suppress(OSError, TypeError):
-                os.rmdir(self._parent)  # type: ignore[arg-type]
 
 
 @dataclass(frozen=True)

@@ -6,8 +6,8 @@ import re
 from dataclasses import dataclass
 from typing import Any
 
+from skysift.config.options import path
 from skysift.errors import NotFoundError
-from skysift.options import path
 from skysift.store.folder import without_credentials
 from skysift.store.locations import folder_at
 from skysift.store.remote_folder import RemoteFolder

@@ -31,7 +31,7 @@ def kernel(function: Callable[..., Any]) -> Callable[..., Any]:
         compiled: Any = numba.njit(cache=folder is not None, **_POLICY)(function)
     finally:
         numba.config.CACHE_DIR = theirs  # type: ignore[attr-defined]
-    if numba.extending.is_jitted(compiled):  # it is not with NUMBA_DISABLE_JIT
+    if hasattr(compiled, "compile"):  # it has none with NUMBA_DISABLE_JIT
         compiled.compile = writing_to(f"{folder} (NUMBA_CACHE_DIR)")(compiled.compile)
     return compiled
 

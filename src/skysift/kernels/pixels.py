@@ -19,7 +19,7 @@ MODEL_NOISE = -1e-4  # a model between this and 0 is interpolation noise
 _TYPES = [np.dtype(name) for name in ("f4", "f8", "i4", "i8", "i2", "u1", "u2")]
 
 
-class Column(NamedTuple):
+class ByteColumn(NamedTuple):
     """A flat array as bytes, with the position of its dtype in `_TYPES`."""
 
     raw: NDArray[np.uint8]
@@ -81,12 +81,12 @@ class Pixels(NamedTuple):
             self.run(_add, self.counts.size, counts.reshape(-1), model.reshape(-1), used.reshape(-1))
 
 
-def _column(array: NDArray[Any]) -> Column:
+def _column(array: NDArray[Any]) -> ByteColumn:
     dtype = array.dtype.newbyteorder("=")
     dtype = dtype if dtype in _TYPES else np.dtype(np.float64)
     raw = np.require(array, dtype, ["C", "A"]).reshape(-1).view(np.uint8)
     raw.flags.writeable = False  # numba would compile again for a writable one
-    return Column(raw, _TYPES.index(dtype), dtype.itemsize)
+    return ByteColumn(raw, _TYPES.index(dtype), dtype.itemsize)
 
 
 @helper
@@ -96,7 +96,7 @@ def _convert(values: NDArray[Any], start: int, size: int, out: Floats) -> None:
 
 
 @helper
-def _load(column: Column, start: int, size: int, out: Floats) -> None:
+def _load(column: ByteColumn, start: int, size: int, out: Floats) -> None:
     raw, code, _ = column
     if code == 0:
         _convert(raw.view(np.float32), start, size, out)
@@ -115,7 +115,7 @@ def _load(column: Column, start: int, size: int, out: Floats) -> None:
 
 
 @inline
-def _fetch(column: Column, start: int) -> None:
+def _fetch(column: ByteColumn, start: int) -> None:
     for line in range(0, _GROUP * column.width, 64):
         prefetch(column.raw, start * column.width + line)
 

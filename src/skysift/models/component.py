@@ -3,13 +3,14 @@
 import dataclasses
 import math
 import re
+import uuid
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
 from skysift.errors import InputError, OptionError
-from skysift.models.patch import Frame, Patch
+from skysift.models.patch import CubeAxes, Patch
 
 Values = Mapping[str, float]
 Slopes = Mapping[str, Any]
@@ -28,27 +29,16 @@ class Parameter:
         return min(max(value, self.low), self.high)
 
 
-class Component(ABC):
-    """One term of the expected counts. To write your own, set `parameters` and define `evaluate`.
-
-    Parameters
-    ----------
-    name
-        Stands before its parameters in a result, as in "sersic.r_eff". By default, the kind in lower case.
-    fixed
-        The names of parameters that keep their values, or a dict of names and values.
-    bounds
-        (low, high) by name, with None for the default.
-    exposure
-        Whether it is multiplied by the cube's exposure, if there is one.
-    **values
-        Starting values. Built-in components find the others from the data.
-    """
+class ComponentBase(ABC):
+    """What a fit needs of a component. `Component` adds `render`, which needs the engine."""
 
     parameters: ClassVar[Mapping[str, Parameter]] = {}
     reads: tuple[str, ...] = ()  # variables of the cube, which the patch then offers
     convolved: ClassVar[bool] = False  # by the fit's PSF; it must then use `at.x` and `at.y` alone
     on_image: ClassVar[bool] = False
+    is_linear: ClassVar[bool] = False  # in its parameters
+    is_template: ClassVar[bool] = False  # it scales the variable `reads[0]`, which is in counts already
+    per_band = False
 
     def __init__(
         self,
@@ -81,15 +71,6 @@ class Component(ABC):
         are missing by finite differences.
         """
 
-    def render(self, like: Any, psf: Any = None) -> Any:
-        """The expected counts at the given values, for mocks.
-
-        `like` is a shape (ny, nx), which gives a NumPy array, or a cube, which gives a DataArray.
-        """
-        from skysift.models.rendering import render
-
-        return render(self, like, psf)
-
     def flux(self, values: Values) -> tuple[float, Values] | None:
         """The integral over the whole plane and its derivatives, if it has one."""
         return None
@@ -98,7 +79,7 @@ class Component(ABC):
     def given(self) -> dict[str, float]:
         return {key: setting.start for key, setting in self.settings.items() if setting.start is not None}
 
-    def on(self, frame: Frame) -> "Component":
+    def on(self, frame: CubeAxes) -> "ComponentBase":
         """The component as it applies to a cube. Refuse one that it cannot describe."""
         if (self.on_image or self.convolved) and not frame.pixels:
             raise InputError(
@@ -122,6 +103,13 @@ class Component(ABC):
             relative = self.settings[key].relative
             moved[key] = values[key] * math.exp(change / values[key]) if relative else values[key] + change
         return moved
+
+    def as_option(self) -> str:
+        """As a result records it. A user's class may have been edited, so its result is never reused."""
+        words = [repr(self), *self.reads]
+        if not type(self).__module__.startswith("skysift."):
+            words.append(uuid.uuid4().hex)
+        return " ".join(words)
 
     def __repr__(self) -> str:
         words = [repr(self.name), *(f"{key}={value!r}" for key, value in self.given.items())]

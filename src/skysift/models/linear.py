@@ -8,13 +8,16 @@ from typing import Any, ClassVar
 import numpy as np
 
 from skysift.errors import OptionError
-from skysift.models.component import Component, Parameter, Slopes, Values
-from skysift.models.patch import Frame, Patch
+from skysift.models.component import Parameter, Slopes, Values
+from skysift.models.patch import CubeAxes, Patch
+from skysift.models.rendering import Component
 from skysift.schema import COMPONENT
 
 
 class Linear(Component):
     """Has one parameter, or with `per_band` one for each band, numbered as in "dif.norm[3]"."""
+
+    is_linear = True
 
     def __init__(self, name: str | None = None, *, per_band: bool = False, **options: Any) -> None:
         super().__init__(name, **options)
@@ -28,7 +31,7 @@ class Linear(Component):
         (key,), shape = self.active(at), self.shape(at)
         return values[key] * shape, {key: shape}
 
-    def on(self, frame: Frame) -> Component:
+    def on(self, frame: CubeAxes) -> Component:
         if not self.per_band:
             return self
         if not frame.bands:
@@ -54,6 +57,7 @@ class Template(Linear):
     """
 
     parameters: ClassVar[Mapping[str, Parameter]] = {"norm": Parameter(low=0.0)}
+    is_template = True
 
     def __init__(self, name: str | None = None, *, exposure: bool = False, **options: Any) -> None:
         short = name.removeprefix(COMPONENT) if isinstance(name, str) else name

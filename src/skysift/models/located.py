@@ -3,7 +3,8 @@
 from abc import abstractmethod
 from dataclasses import dataclass
 
-from skysift.models.component import Component, Values
+from skysift.models.component import Values
+from skysift.models.rendering import Component
 
 
 @dataclass(frozen=True)

@@ -12,22 +12,23 @@ import xarray as xr
 from numpy.typing import NDArray
 
 from skysift import schema
-from skysift.blocks.arrays import Derived, MemoryArray, Sum, broadcast_sizes
-from skysift.blocks.cube import Cube, select
-from skysift.blocks.grid import Block, Grid, fit_grid
-from skysift.blocks.source import Source, missing_variable
+from skysift.cube.arrays import Derived, MemoryArray, Sum, broadcast_sizes
+from skysift.cube.contents import Contents, missing_variable
+from skysift.cube.selection import Cube, select
+from skysift.engine.grid import Block, Grid, fit_grid
+from skysift.engine.runners import Runner
 from skysift.errors import InputError, OptionError
-from skysift.models.component import Component
-from skysift.models.linear import Linear, Template
-from skysift.models.patch import Frame, Patch
-from skysift.store.arrays import Array, Cache, Region
+from skysift.models.component import ComponentBase
+from skysift.models.patch import CubeAxes, Patch
+from skysift.schema import Region
+from skysift.store.arrays import Array, Cache
 
 _INDEX = 2.0  # of the power law that mixes the PSFs of summed bands
 _PIECE = 1 << 15  # voxels: with their derivatives, they stay in the processor's cache
 _NO_MODEL = MemoryArray(xr.Variable((), np.uint8(0)))
 
 
-class Piece(NamedTuple):
+class PatchData(NamedTuple):
     at: Patch
     within: tuple[slice, ...]  # its place in the block
     counts: NDArray[Any]
@@ -38,27 +39,36 @@ class Piece(NamedTuple):
 class Observation:
     cube: Cube  # counts, and perhaps mask and exposure; its model is a placeholder
     variables: dict[str, Array]
-    frame: Frame
-    components: tuple[Component, ...]
+    frame: CubeAxes
+    components: tuple[ComponentBase, ...]
 
     @property
     def arrays(self) -> list[Array]:
         own = (array for name, array in self.cube.arrays.items() if name != "model")
         return [*own, *self.variables.values()]
 
+    def without(self, exclusions: Sequence[Array]) -> "Observation":
+        """The same, but masked also where any of these maps is not 0."""
+        for array in exclusions:
+            if summed := set(array.dims) - set(self.cube.sizes):
+                raise InputError(
+                    f"An exclusion differs along {summed.pop()}, which is summed. Give a single map."
+                )
+        return dataclasses.replace(self, cube=self.cube.without(list(map(self.cube.on_bands, exclusions))))
+
     def grid(self) -> Grid:
         psf = self.frame.psf
         least = {} if psf is None else dict(zip(self.frame.pixels, 2 * np.array(psf.shape[1:]), strict=False))
-        linear = all(isinstance(component, Linear) for component in self.components)
+        linear = all(component.is_linear for component in self.components)
         least = {dim: int(side) for dim, side in least.items()}
         return fit_grid(self.frame.sizes, self.arrays, least, 1 << (21 if linear else 18))
 
-    def pieces(self, block: Block, cache: Cache) -> Iterator[Piece]:
+    def pieces(self, block: Block, cache: Cache) -> Iterator[PatchData]:
         """A block in small parts, each of one band if anything differs between bands."""
         counts, _, use = self.cube.pixels(block.region, cache)
         dims, psf = tuple(block.region), self.frame.psf
         variables = {name: array.aligned(block.region, dims, cache) for name, array in self.variables.items()}
-        banded = any(isinstance(component, Linear) and component.per_band for component in self.components)
+        banded = any(component.per_band for component in self.components)
         steps = dict(zip(dims, block.shape, strict=True))
         if banded or (psf is not None and len(psf) > 1):
             steps["energy"] = 1
@@ -75,23 +85,24 @@ class Observation:
             at = Patch(
                 self.frame, region, {name: _part(values, within) for name, values in variables.items()}
             )
-            yield Piece(at, within, counts[within], None if use is None else use[within])
+            yield PatchData(at, within, counts[within], None if use is None else use[within])
 
 
 def observe(
-    source: Source, components: Sequence[Component], psf: Any = None, **selection: Any
+    source: Contents, components: Sequence[ComponentBase], psf: Any = None, **selection: Any
 ) -> tuple[Observation, xr.Dataset]:
     """Check that the components suit the cube. Also gives the coordinates that the selection leaves."""
     if "counts" not in source.arrays:
         raise missing_variable(source, "counts")
     reads = {name: _variable(source, name) for component in components for name in component.reads}
-    templates = {c.reads[0]: reads[c.reads[0]] for c in components if isinstance(c, Template)}
+    templates = {c.reads[0]: reads[c.reads[0]] for c in components if c.is_template}
     schema.check_components(source.label, {name: array.dims for name, array in templates.items()})
     model = Sum(list(templates.values())) if templates else source.arrays["counts"]
     kept: dict[str, Array] = {
         name: source.arrays[name] for name in ("counts", "mask", "exposure") if name in source.arrays
     }
-    _, cube, coords = select(dataclasses.replace(source, arrays={**kept, "model": model}), **selection)
+    cube = select(dataclasses.replace(source, arrays={**kept, "model": model}), **selection)
+    coords = cube.coords
     if not cube.sizes:
         raise InputError(f"{source.label}: the counts are a single number. Keep a dimension to fit along.")
 
@@ -108,11 +119,9 @@ def observe(
                 )
         arrays = {"counts": _Summed(cube, "counts"), "model": _NO_MODEL}
 
-    frame = Frame.of(cube.sizes, coords, cube.bands if "energy" in cube.sizes else None)
+    frame = CubeAxes.of(cube.sizes, coords, cube.bands if "energy" in cube.sizes else None)
     if psf is not None:
-        from skysift.blocks.drivers import Driver
-        from skysift.models.spectra import band_psf, cube_psf
-        from skysift.sky.scales import map_geometry
+        from skysift.models.spectra import band_psf, cube_psf  # astropy is slow to load
 
         if not any(component.convolved or component.on_image for component in components):
             raise OptionError(
@@ -120,14 +129,14 @@ def observe(
                 "Sérsic profile, or drop `psf`."
             )
         for component in components:
-            Component.on(component, frame)
-        spread = band_psf(source, cube, cube_psf(source, psf, _INDEX), _INDEX, Driver("psf"))
-        frame = frame.with_psf(spread.as_images(map_geometry(cube.label, coords, cube.sizes)))
+            ComponentBase.on(component, frame)
+        spread = band_psf(cube, cube_psf(cube, psf, _INDEX), Runner("psf"))
+        frame = frame.with_psf(spread.as_images(cube.geometry))
     applied = tuple(component.on(frame) for component in components)
     return Observation(Cube(cube.label, arrays, cube.bands), variables, frame, applied), coords
 
 
-def _variable(source: Source, name: str) -> Array:
+def _variable(source: Contents, name: str) -> Array:
     if name == "model" and name not in source.arrays and (model := source.model()):
         for part in source.components:
             _variable(source, part)  # which refuses one on another grid

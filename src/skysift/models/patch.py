@@ -12,11 +12,11 @@ from numpy.typing import NDArray
 from skysift import schema
 from skysift.errors import InputError
 from skysift.kernels.types import Floats
-from skysift.store.arrays import extent
+from skysift.schema import extent
 
 
 @dataclass(frozen=True)
-class Frame:
+class CubeAxes:
     """The dimensions and coordinates of a whole cube."""
 
     sizes: dict[str, int]  # in the cube's order
@@ -26,7 +26,7 @@ class Frame:
     psf: Floats | None = None  # one image, or one for each band
 
     @staticmethod
-    def of(sizes: Mapping[str, int], coords: xr.Dataset, bands: tuple[int, ...] | None = None) -> "Frame":
+    def of(sizes: Mapping[str, int], coords: xr.Dataset, bands: tuple[int, ...] | None = None) -> "CubeAxes":
         along = {
             str(name): (str(variable.dims[0]), variable.values)
             for name, variable in coords.variables.items()
@@ -38,9 +38,9 @@ class Frame:
             values = along[dim][1] if dim in along else np.zeros(0, object)
             numbered = dim in ("x", "y") and values.dtype.kind in "iuf" and not (values % 1).any()
             pixels[dim] = (values if numbered else np.arange(sizes[dim])).astype(np.float64)
-        return Frame(dict(sizes), along, pixels, bands or tuple(range(sizes.get("energy", 0))))
+        return CubeAxes(dict(sizes), along, pixels, bands or tuple(range(sizes.get("energy", 0))))
 
-    def with_psf(self, psf: Floats) -> "Frame":
+    def with_psf(self, psf: Floats) -> "CubeAxes":
         if any((np.diff(centres) != 1).any() for centres in self.pixels.values()):
             raise InputError(
                 "A PSF needs adjacent pixels, but the cube's x or y do not rise in steps of 1. "
@@ -56,7 +56,7 @@ class Patch:
     It is shaped to broadcast to the patch. A dimension without a coordinate gives positions from 0.
     """
 
-    frame: Frame
+    frame: CubeAxes
     region: Mapping[str, slice]
     variables: Mapping[str, NDArray[Any]] = field(default_factory=dict)
     margin: tuple[int, int] = (0, 0)  # more rows and columns on each side, for a convolution

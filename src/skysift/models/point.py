@@ -8,9 +8,10 @@ import numpy as np
 
 from skysift.errors import OptionError
 from skysift.kernels.types import Floats
-from skysift.models.component import Component, Parameter, Slopes, Values
+from skysift.models.component import Parameter, Slopes, Values
 from skysift.models.located import Blob, Located
-from skysift.models.patch import Frame, Patch
+from skysift.models.patch import CubeAxes, Patch
+from skysift.models.rendering import Component
 
 _PADDING = 8  # pixels around the PSF, over which the spline comes to rest
 
@@ -24,7 +25,7 @@ class PointSource(Located):
         "flux": Parameter(low=0.0),
     }
 
-    def on(self, frame: Frame) -> Component:
+    def on(self, frame: CubeAxes) -> Component:
         super().on(frame)
         if frame.psf is None:
             raise OptionError(f"{self.name} is a point source, whose shape is the PSF. Give `psf`.")

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from skysift.errors import InputError
-from skysift.models.component import Component, Slopes, Values
+from skysift.models.component import ComponentBase, Slopes, Values
 from skysift.models.patch import Patch
 
 _DIFFERENCE = 1e-6
@@ -17,14 +17,14 @@ _DIFFERENCE = 1e-6
 class Term(NamedTuple):
     """Arrays that broadcast to a patch."""
 
-    component: Component
+    component: ComponentBase
     value: Any
     slopes: Slopes
     total: Any  # of this term and those before it
 
 
 def terms(
-    components: Sequence[Component],
+    components: Sequence[ComponentBase],
     at: Patch,
     values: Mapping[str, Values],
     free: Mapping[str, Collection[str]],
@@ -54,7 +54,7 @@ def terms(
 
 
 def _layers(
-    component: Component, at: Patch, values: Values, wanted: Sequence[str], shape: tuple[int, ...]
+    component: ComponentBase, at: Patch, values: Values, wanted: Sequence[str], shape: tuple[int, ...]
 ) -> list[Any]:
     def evaluated(values: Values) -> tuple[Any, Slopes]:
         result = component.evaluate(at, values)

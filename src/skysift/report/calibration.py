@@ -10,11 +10,12 @@ from typing import Any
 import numpy as np
 import xarray as xr
 
-from skysift.blocks.cube import Cube
-from skysift.blocks.drivers import Driver
-from skysift.blocks.grid import Block
-from skysift.blocks.passes import Maps, OverCube, Summary
-from skysift.blocks.source import open_cube
+from skysift.cube.contents import open_cube
+from skysift.cube.selection import Cube
+from skysift.engine.cube_passes import BlockData, CubePass, cube_grid
+from skysift.engine.grid import Block
+from skysift.engine.passes import BlockOutput, Summary, leaves_of
+from skysift.engine.runners import Runner
 from skysift.errors import InputError, NotFoundError, SkysiftError
 from skysift.kernels.false_rate import rejection_chance
 from skysift.kernels.pixels import BadPixel, Pixels
@@ -22,7 +23,7 @@ from skysift.kernels.poisson import log_tail
 from skysift.kernels.types import Floats
 from skysift.report.labels import span_title
 from skysift.report.pictures import MOST_PANELS, cube_of, has_model, is_cube
-from skysift.store.arrays import Cache, Region
+from skysift.schema import Region
 from skysift.store.checksum import digest
 from skysift.store.locations import folder_at
 from skysift.store.versions import successor
@@ -67,7 +68,7 @@ class Calibration:
 
 
 @dataclass(frozen=True, eq=False)
-class _Tally(OverCube):
+class _Tally(CubePass):
     """Counts small p-values, and bins the model, in the same seeded sample of pixels for every band."""
 
     chosen: frozenset[tuple[int, ...]] | None  # the blocks to read, by `_column`; None for all
@@ -81,7 +82,7 @@ class _Tally(OverCube):
     def regions(self, block: Block) -> Iterable[Region]:
         return [block.region] if self.chosen is None or self._column(block) in self.chosen else []
 
-    def run(self, block: Block, cache: Cache, out: Maps) -> Summary:
+    def compute(self, block: Block, data: BlockData, out: BlockOutput) -> Summary:
         if not self.regions(block):
             return {}
         bands = block.region.get("energy", slice(0, 1))
@@ -91,17 +92,15 @@ class _Tally(OverCube):
             edges = np.linspace(0, size, math.ceil(size * self.share) + 1).astype(np.int64)
             picked = np.random.default_rng([self.seed, *self._column(block)]).integers(edges[:-1], edges[1:])
         total: Summary = {}
-        with self.cube.refusing(block.region):
-            pixels = self.cube.pixels(block.region, cache)
-            for band in range(bands.start, bands.stop):
-                own = tuple(band - bands.start if dim == "energy" else slice(None) for dim in self.grid.dims)
-                sample = Pixels(*(v if v is None else v[own].reshape(-1)[picked] for v in pixels))  # type: ignore[arg-type]
-                try:
-                    log_p = log_tail(sample)
-                except BadPixel:
-                    log_tail(pixels)  # which raises with the pixel's place in the block
-                    raise
-                self.merge(total, {str(band // self.group): _tallied(log_p, sample.model)})
+        for band in range(bands.start, bands.stop):
+            own = tuple(band - bands.start if dim == "energy" else slice(None) for dim in self.grid.dims)
+            sample = Pixels(*(v if v is None else v[own].reshape(-1)[picked] for v in data.pixels))  # type: ignore[arg-type]
+            try:
+                log_p = log_tail(sample)
+            except BadPixel:
+                log_tail(data.pixels)  # which raises with the pixel's place in the block
+                raise
+            self.merge(total, {str(band // self.group): _tallied(log_p, sample.model)})
         return total
 
     def merge(self, total: Summary, part: Summary) -> Summary:
@@ -138,29 +137,29 @@ def calibrate(
     """
     if not has_model(dataset):
         raise InputError("The cube has no model, so it has no p-values. Add one with `skysift background`.")
-    cube, coords = cube_of(dataset, bands, sum_bands, sum_time)
+    cube = cube_of(dataset, bands, sum_bands, sum_time)
     count = cube.sizes.get("energy", 1)
-    step = _sampling(cube, -(-count // MOST_PANELS), seed)
-    total = Driver("calibration")(step)
+    tally = _sampling(cube, -(-count // MOST_PANELS), seed)
+    total = Runner("calibration").summary(tally)
     observed, bins = zip(*(total[str(i)] for i in range(len(total))), strict=True)
     keys, pixels, sums = _pooled(np.hstack(bins))
     chances = np.array([rejection_chance(sums / pixels, math.log(cut)) for cut in CUTS])
     expected = [chances[:, np.searchsorted(keys, own[0])] @ own[1] for own in bins]
-    spans = [range(count)[i : i + step.group] for i in range(0, count, step.group)]
-    titles = [span_title(coords, "energy", span if "energy" in cube.sizes else None) for span in spans]
-    sampled = step.share < 1 or step.chosen is not None
+    spans = [range(count)[i : i + tally.group] for i in range(0, count, tally.group)]
+    titles = [span_title(cube.coords, "energy", span if "energy" in cube.sizes else None) for span in spans]
+    sampled = tally.share < 1 or tally.chosen is not None
     return Calibration(titles, np.array(observed), np.array(expected), int(pixels.sum()), sampled)
 
 
 def _sampling(cube: Cube, group: int, seed: int) -> _Tally:
-    grid, voxels, chosen = cube.grid(), float(math.prod(cube.sizes.values())), None
+    grid, voxels, chosen = cube_grid(cube), float(math.prod(cube.sizes.values())), None
     columns = [n for dim, n in zip(grid.dims, grid.counts, strict=True) if dim != "energy"]
     if (read := math.prod(cube.all_sizes.values())) > MOST_READ and columns:
         count = math.ceil(math.prod(columns) * MOST_READ / read)
         drawn = np.random.default_rng(seed).choice(math.prod(columns), count, replace=False)
         chosen = frozenset(map(tuple, np.transpose(np.unravel_index(drawn, columns)).tolist()))
         voxels *= count / math.prod(columns)
-    return _Tally(grid, cube, chosen, min(MOST_TESTED / voxels, 1.0), group, seed)
+    return _Tally(cube, chosen, min(MOST_TESTED / voxels, 1.0), group, seed)
 
 
 @dataclass(frozen=True)
@@ -173,7 +172,7 @@ class Origin:
 
 
 def origin_of(result: xr.Dataset) -> Origin:
-    """A workflow's step that did not change names an old version of its cube, so the newest is tried too."""
+    """A workflow's tally that did not change names an old version of its cube, so the newest is tried too."""
     recorded = json.loads(result.attrs.get("skysift_input", "{}"))
     if not (paths := recorded.get("paths")):
         raise InputError(
@@ -204,6 +203,4 @@ def _open(path: str) -> xr.Dataset:
 
 def _identity(cube: xr.Dataset, options: dict[str, Any]) -> str:
     """As a result records it. Versions of a product that hold the same values have the same."""
-    arrays = cube_of(cube, **options)[0].arrays.values()
-    leaves = dict.fromkeys(leaf for array in arrays for leaf in array.leaves())
-    return digest([leaf.identity() for leaf in leaves])
+    return digest([leaf.identity() for leaf in leaves_of(cube_of(cube, **options).arrays.values())])

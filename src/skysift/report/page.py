@@ -13,9 +13,8 @@ import xarray as xr
 from astropy.table import Table
 from matplotlib.figure import Figure
 
+from skysift.config.options import Option, Overwrite, PathLike, checked, path
 from skysift.errors import InputError
-from skysift.formats.single_file import claimed_file
-from skysift.options import Option, Overwrite, PathLike, checked, path
 from skysift.report import calibration_plot, tables
 from skysift.report.calibration import TESTS, calibrate, origin_of
 from skysift.report.findings import findings
@@ -25,6 +24,7 @@ from skysift.report.scales import MASKED
 from skysift.report.sources import STAMP
 from skysift.report.viewer import data_uri, viewer_of
 from skysift.store.locations import folder_at
+from skysift.store.single_file import claimed_file
 from skysift.version import __version__
 
 

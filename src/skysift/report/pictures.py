@@ -9,10 +9,10 @@ import numpy as np
 import xarray as xr
 
 from skysift import schema
-from skysift.blocks.cube import Cube, select
-from skysift.blocks.grid import fit_grid
-from skysift.blocks.source import Source
-from skysift.blocks.study import summed_by_dask
+from skysift.cube.contents import Contents
+from skysift.cube.selection import Cube, select
+from skysift.engine.cube_passes import cube_grid, summed_by_dask
+from skysift.engine.grid import fit_grid
 from skysift.errors import InputError, OptionError
 from skysift.kernels.types import Indices
 from skysift.report.canvas import Canvas
@@ -74,18 +74,17 @@ def usual_names(dataset: xr.Dataset) -> list[str]:
     return main or [str(name) for name, values in dataset.data_vars.items() if values.dtype.kind in "biuf"]
 
 
-def source_of(dataset: xr.Dataset) -> Source:
-    source = Source.of(dataset)
+def source_of(dataset: xr.Dataset) -> Contents:
+    source = Contents.of(dataset)
     return dataclasses.replace(source, label=dataset.encoding.get("source", source.label))
 
 
-def cube_of(dataset: xr.Dataset, bands: Any, sum_bands: bool, sum_time: bool) -> tuple[Cube, xr.Dataset]:
+def cube_of(dataset: xr.Dataset, bands: Any, sum_bands: bool, sum_time: bool) -> Cube:
     """Checked pixels. A model that lacks the bands or the epochs is taken for their total."""
     models = _models(dataset)
     lacks = {dim: any(dim not in model.dims for model in models) for dim in schema.LEADING}
     sums = sum_bands or lacks["energy"], sum_time or lacks["time"]
-    _, cube, coords = select(source_of(dataset), bands, *sums, template=not models)
-    return summed_by_dask(cube), coords
+    return summed_by_dask(select(source_of(dataset), bands, *sums, needs_model=bool(models)))
 
 
 @dataclass(frozen=True)
@@ -93,7 +92,7 @@ class Subject:
     """A Dataset, ready to be reduced."""
 
     names: list[str]
-    source: Source
+    source: Contents
     cube: Cube | None
     coords: xr.Dataset
     sizes: dict[str, int]
@@ -119,8 +118,8 @@ class Subject:
             missing = next((repr(name) for name in names if name not in known), "variable")
             raise InputError(f"{source.label} has no {missing} to plot. It has {', '.join(known) or 'none'}.")
         if set(names) <= set(derived):
-            cube, coords = cube_of(dataset, bands, sum_bands, sum_time)
-            sizes = cube.sizes
+            cube = cube_of(dataset, bands, sum_bands, sum_time)
+            coords, sizes = cube.coords, cube.sizes
         else:
             if set(names) - set(source.arrays):
                 raise OptionError(f"Plot {', '.join(derived)} apart from the cube's other variables.")
@@ -195,7 +194,7 @@ class Subject:
             # The highest of several counts lies far above their model, even if that is true.
             sums = bool(sigma or ("deviation" not in self.names if average is None else average))
             step = ReduceCube(
-                self.cube.grid(), canvas.tiles, self.groups, sums, points, self.cube, tuple(self.names)
+                cube_grid(self.cube), canvas.tiles, self.groups, sums, points, self.cube, tuple(self.names)
             )
             tiles, stamps = step.reduced()
             images = _on_canvas(tiles, canvas, sums, sigma, overview)

@@ -9,9 +9,9 @@ import xarray as xr
 from astropy.visualization.wcsaxes import WCSAxes
 from matplotlib.figure import Figure
 
+from skysift.config.options import Bands, Option, SumBands, SumTime, checked, flag, number, whole
 from skysift.errors import OptionError
-from skysift.formats.catalogues import as_table
-from skysift.options import Bands, Option, SumBands, SumTime, checked, flag, number, whole
+from skysift.formats.tables.catalogues import as_table
 from skysift.report import calibration_plot, panels
 from skysift.report.calibration import calibrate, origin_of
 from skysift.report.canvas import Canvas, canvas_of, canvas_on

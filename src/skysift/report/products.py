@@ -7,11 +7,11 @@ from typing import Any
 import xarray as xr
 from astropy.table import Table
 
-from skysift.blocks.source import open_cube
-from skysift.blocks.summaries import summary_of
+from skysift.cube.contents import open_cube
+from skysift.engine.summaries import summary_of
 from skysift.errors import InputError
-from skysift.formats.catalogue_files import read_table
-from skysift.formats.source_files import table_format
+from skysift.formats.tables.catalogue_files import read_table
+from skysift.formats.tables.source_files import table_format
 from skysift.report.pictures import is_cube
 from skysift.store.folder import Folder
 from skysift.store.locations import folder_at

@@ -9,10 +9,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from skysift.blocks.cube import Cube
-from skysift.blocks.drivers import Driver
-from skysift.blocks.grid import Block
-from skysift.blocks.passes import Maps, Pass, Summary
+from skysift.cube.selection import Cube
+from skysift.engine.grid import Block, Grid
+from skysift.engine.passes import BlockOutput, Pass, Summary
+from skysift.engine.runners import Runner
 from skysift.kernels.deviance import deviation
 from skysift.kernels.types import Indices
 from skysift.report.tiles import Tiles, bin_axis
@@ -44,6 +44,7 @@ def cube_quantity(name: str, counts: NDArray[Any], model: NDArray[Any]) -> NDArr
 class Reduce(Pass):
     """Gives each tile the most extreme value of each layer; or with `sums`, its sum and its pixels."""
 
+    grid: Grid
     tiles: Tiles
     groups: dict[str, int]  # for each dimension before the sky, how many positions share a panel
     sums: bool
@@ -56,7 +57,7 @@ class Reduce(Pass):
     def layers(self, block: Block, cache: Cache) -> list[NDArray[Any]]:
         """A block's values: NaN where masked, or for `sums` 0, with a last layer that counts the pixels."""
 
-    def run(self, block: Block, cache: Cache, out: Maps) -> Summary:
+    def run(self, block: Block, cache: Cache, out: BlockOutput) -> Summary:
         with np.errstate(over="ignore"):
             layers = [values.astype(np.float32, copy=False) for values in self.layers(block, cache)]
         corner = tuple(
@@ -88,7 +89,7 @@ class Reduce(Pass):
 
     def reduced(self) -> tuple[Values, Values]:
         """The tiles, as (layer, panel, tile), and the points, as (layer, point), over all panels."""
-        total = Driver("plot")(self)
+        total = Runner("plot").summary(self)
         depth, blank = len(next(iter(total["points"].values()))), 0 if self.sums else np.nan
         panels = [-(-self.grid.sizes[dim] // group) for dim, group in self.groups.items()]
         tiles = np.full((depth, *panels, *self.tiles.shape), blank, np.float32)

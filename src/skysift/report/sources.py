@@ -9,10 +9,10 @@ from astropy.coordinates import SkyCoord
 from astropy.table import Table
 
 from skysift.errors import InputError
-from skysift.formats.position_columns import read_positions
+from skysift.formats.tables.position_columns import read_positions
 from skysift.kernels.types import Floats, Indices
 from skysift.report.canvas import Canvas
-from skysift.report.tiles import CellTiles, Tiles, cell_places, flat_places
+from skysift.report.tiles import CellTiles, Tiles, flat_places
 from skysift.sky.scales import pixel_degrees
 from skysift.sky.sphere import to_pixel
 
@@ -75,7 +75,7 @@ def stamp_places(table: Table, tiles: Tiles, coords: xr.Dataset) -> Indices:
         around = SkyCoord(lon, lat, unit="deg").directional_offset_by(
             np.arctan2(-right, up) * u.rad, np.hypot(up, right) * step
         )
-        return cell_places(tiles.geometry, around.ra.deg, around.dec.deg)
+        return tiles.geometry.places_at(around.ra.deg, around.dec.deg)
     x, y = (at[:, None, None] for at in _array_positions(table, tiles, coords))
     shape, x = tuple(tiles.sizes.values()), np.floor(x + 0.5) + right
     wraps = tiles.geometry is not None and tiles.geometry.edges().wraps

@@ -4,11 +4,9 @@ import math
 from dataclasses import dataclass
 from typing import Any
 
-import astropy.units as u
 import numpy as np
 import xarray as xr
 from astropy.wcs import WCS
-from astropy_healpix import lonlat_to_healpix
 from numpy.typing import NDArray
 
 from skysift.kernels.types import Floats, Indices
@@ -126,21 +124,13 @@ class CellTiles:
         return self._coarse().lonlat(self.parents)
 
     def at(self, lon: Floats, lat: Floats) -> Indices:
-        return cell_places(self._coarse(), lon, lat)
+        return self._coarse().places_at(lon, lat)
 
     def _coarse(self) -> HealpixGeometry:
         return HealpixGeometry(self.geometry.nside // self.factor, self.geometry.frame_name, self.parents)
 
 
 Tiles = ImageTiles | CellTiles
-
-
-def cell_places(geometry: HealpixGeometry, lon: Floats, lat: Floats) -> Indices:
-    """The place along `cell` of each position; -1 where the map has none."""
-    known = np.isfinite(lon + lat)
-    wanted = np.full(lon.shape, -1)
-    wanted[known] = lonlat_to_healpix(lon[known] * u.deg, lat[known] * u.deg, geometry.nside, order="nested")
-    return geometry.places(wanted)
 
 
 def cap_around(geometry: HealpixGeometry) -> tuple[float, float, float]:

@@ -26,8 +26,8 @@ def check_one_sky(
         arrays = labelled.values() if isinstance(labelled, xr.Dataset) else [labelled]
         attributes += [(str(array.name or "an array"), array.attrs) for array in arrays if _is_map(array)]
     for name, attrs in attributes:
-        for value, geometry in sky_marks(attrs).items():
-            skies.setdefault(value, (name, geometry))
+        for value, marked in sky_marks(attrs).items():
+            skies.setdefault(value, (name, marked))
     if len(skies) < 2:
         return
     (_, first), *others = skies.values()

@@ -12,6 +12,7 @@ import numpy as np
 import pandas as pd
 import xarray as xr
 from astropy.coordinates import SkyCoord, angular_separation
+from astropy_healpix import lonlat_to_healpix
 from numpy.typing import ArrayLike, NDArray
 
 from skysift.errors import InputError
@@ -83,6 +84,13 @@ class HealpixGeometry:
         found = np.searchsorted(cells, wanted, sorter=self._order).clip(max=len(cells) - 1)
         found = found if self._order is None else self._order[found]
         return np.where(cells[found] == wanted, found, -1)
+
+    def places_at(self, lon: Floats, lat: Floats) -> Indices:
+        """The place along `cell` of each position; -1 where the map has none."""
+        known = np.isfinite(lon + lat)
+        wanted = np.full(lon.shape, -1)
+        wanted[known] = lonlat_to_healpix(lon[known] * u.deg, lat[known] * u.deg, self.nside, order="nested")
+        return self.places(wanted)
 
     @cached_property
     def _order(self) -> Indices | None:

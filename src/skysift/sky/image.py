@@ -14,9 +14,9 @@ from astropy.wcs.utils import proj_plane_pixel_scales, wcs_to_celestial_frame
 from numpy.typing import ArrayLike, NDArray
 
 from skysift.kernels.types import Floats
-from skysift.sky.edges import Edges
 from skysift.sky.marker import sky_coordinate
 from skysift.sky.sphere import to_lonlat
+from skysift.sky.windows import Edges
 
 _SLACK = 0.05  # pixels by which a header's rounding may miss the seam or a pole
 

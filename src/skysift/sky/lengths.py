@@ -3,7 +3,10 @@
 import math
 import re
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any, Union
+
+if TYPE_CHECKING:
+    from astropy.units import Quantity
 
 _DEGREES = {"deg": 1.0, "arcmin": 1 / 60, "arcsec": 1 / 3600, "mas": 1 / 3.6e6, "rad": 180 / math.pi}
 _SPELLINGS = {
@@ -25,8 +28,15 @@ class Length:
     def __str__(self) -> str:
         return f"{self.value:.12g}{'px' if self.in_pixels else 'deg'}"
 
+    def as_option(self) -> str:
+        """As a result records it, with every digit."""
+        return f"{self.value!r}".removesuffix(".0") + ("px" if self.in_pixels else "deg")
+
     def __mul__(self, factor: float) -> "Length":
         return Length(self.value * factor, self.in_pixels)
+
+
+LengthLike = Union[str, Length, "Quantity"]
 
 
 def length(value: Any) -> Length:

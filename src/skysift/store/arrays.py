@@ -5,28 +5,19 @@ import itertools
 import math
 from abc import ABC, abstractmethod
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from functools import cached_property
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from skysift.schema import Region
 from skysift.store.checksum import digest
 from skysift.store.folder import Folder
 from skysift.store.layout import Index
 
-Region = Mapping[str, slice]  # a dimension that is not named is read whole
 CACHE_BYTES = 200 << 20
-
-
-def extent(region: Region) -> tuple[int, ...]:
-    return tuple(part.stop - part.start for part in region.values())
-
-
-def place_in(region: Region, index: Iterable[Any]) -> dict[str, int]:
-    """An index within a region, as a position in the whole. A short one is of its first dimensions."""
-    return {dim: part.start + int(i) for (dim, part), i in zip(region.items(), index, strict=False)}
 
 
 class Cache:
@@ -108,6 +99,10 @@ class Array(ABC):
         """Text that changes when any value does."""
         raise NotImplementedError
 
+    def __dask_tokenize__(self) -> Any:
+        """Equal for arrays of equal values, so that equal calls give equal Dask keys."""
+        return type(self).__name__, self.dims, self.shape, str(self.location), self.identity()
+
     def form(self, region: Region) -> Any:
         """Plain data that, with the stamps of its chunks, settles the values of a region."""
         return [self.signature, [(int(part.start), int(part.stop)) for part in self.slices(region)]]
@@ -127,6 +122,22 @@ class Array(ABC):
             return values
         values = values.transpose([self.dims.index(dim) for dim in dims if dim in self.dims])
         return np.expand_dims(values, [axis for axis, dim in enumerate(dims) if dim not in self.dims])
+
+
+class WholeFile(Array):
+    """An input that is no array, such as a table: where it is, and whether it has changed."""
+
+    location: Folder
+    dims = shape = ()
+
+    def __init__(self, location: Folder) -> None:
+        self.location = location
+
+    def identity(self) -> str:
+        return str(self.location.own_stamp())
+
+    def read(self, region: Region, cache: Cache) -> NDArray[Any]:
+        raise TypeError(f"{self.location} is a table, which has no regions")
 
 
 class ChunkedArray(Array):

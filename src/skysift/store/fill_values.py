@@ -14,7 +14,8 @@ import xarray as xr
 from numpy.typing import NDArray
 
 from skysift.errors import InputError
-from skysift.store.arrays import Cache, Region
+from skysift.schema import Region
+from skysift.store.arrays import Cache
 from skysift.store.decoding import Decoder
 from skysift.store.locations import folder_at
 from skysift.store.reading import StoredArray, open_store

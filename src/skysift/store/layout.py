@@ -5,8 +5,10 @@ codec chains go straight to numcodecs. Whatever else an array uses is left to za
 """
 
 import base64
+import contextlib
 import struct
-from collections.abc import Mapping
+import threading
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -18,8 +20,6 @@ from numpy.typing import NDArray
 
 from skysift.schema import Variable
 from skysift.store.checksum import is_sealed, trailer
-
-blosc.use_threads = False  # Dask does the threading
 
 Index = tuple[int, ...]
 _DIRECT = {"blosc", "zstd", "gzip", "crc32c"}
@@ -84,16 +84,31 @@ class Layout:
                 # Blosc trusts the length in its header, and would read past a shorter buffer.
                 if len(data) < 16 or struct.unpack_from("<I", data, 12)[0] > len(data):
                     raise ValueError("it is cut short")
-                data = blosc.decompress(data)
+                with _one_blosc_thread():
+                    data = blosc.decompress(data)
             else:
                 data = decoder.decode(data)
         return np.frombuffer(data, self.dtype).reshape(self.chunks, order=self.order)  # type: ignore[call-overload]
 
 
+@contextlib.contextmanager
+def _one_blosc_thread() -> Iterator[None]:
+    """In the main thread Blosc would start its own, and then write a chunk's parts in any order."""
+    if threading.current_thread() is not threading.main_thread():
+        yield
+        return
+    setting, blosc.use_threads = blosc.use_threads, False
+    try:
+        yield
+    finally:
+        blosc.use_threads = setting
+
+
 def encode(chunk: NDArray[Any], shuffle: str) -> tuple[bytes, bytes]:
     """The two parts of a chunk's file in a store of ours: Blosc LZ4, and its checksum."""
     little = np.ascontiguousarray(chunk, chunk.dtype.newbyteorder("<"))
-    data = blosc.compress(little, b"lz4", _LEVEL, _SHUFFLES[shuffle], _BLOCK_BYTES)
+    with _one_blosc_thread():
+        data = blosc.compress(little, b"lz4", _LEVEL, _SHUFFLES[shuffle], _BLOCK_BYTES)
     return data, trailer(data)
 
 

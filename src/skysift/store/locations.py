@@ -3,7 +3,7 @@
 import os
 import re
 
-from skysift.options import PathLike
+from skysift.config.options import PathLike
 from skysift.store.folder import Folder
 from skysift.store.local_folder import LocalFolder
 from skysift.store.remote_folder import RemoteFolder

@@ -6,6 +6,7 @@ import itertools
 import json
 import posixpath
 import socket
+import uuid
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
@@ -116,6 +117,11 @@ class StoredArray(ChunkedArray):
             return digest(self.layout, digest_of_set(self.stamp(index) for _, index in self.touches({})))
         files = (pair for pair in itertools.chain([first], files) if not self._lasting or pair[0] != ROOT)
         return digest(self.layout, digest_of_set(files))
+
+    def __dask_tokenize__(self) -> Any:
+        if not (self.location / self.name).names():  # a server that lists no folders: too costly to tell
+            return uuid.uuid4().hex
+        return super().__dask_tokenize__()
 
     def check_current(self) -> None:
         if self._run is not None:

@@ -7,8 +7,8 @@ from typing import Annotated, Any
 
 from dask.system import CPU_COUNT
 
+from skysift.config.options import Option, PathLike, checked, path
 from skysift.errors import DamageError
-from skysift.options import Option, PathLike, checked, path
 from skysift.store import layout, manifest, versions
 from skysift.store.arrays import Cache
 from skysift.store.checksum import is_sealed, unseal_json

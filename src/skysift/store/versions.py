@@ -24,7 +24,7 @@ class Version:
     facts: dict[str, Any]  # what it was made from; empty if that record is damaged
 
 
-class Shelf:
+class VersionedFolder:
     """The folder of one product."""
 
     def __init__(self, folder: Folder) -> None:
@@ -101,7 +101,7 @@ class Shelf:
 
 def current(folder: Folder) -> Folder:
     """The newest whole version of a product's folder, or any other folder as it is."""
-    newest = Shelf(folder).newest() if is_product(folder) else None
+    newest = VersionedFolder(folder).newest() if is_product(folder) else None
     return newest.folder if newest else folder
 
 
@@ -126,7 +126,7 @@ def successor(version: Folder) -> Folder | None:
     product = version.beside("")
     if not _VERSION.fullmatch(os.path.basename(version.path)) or not is_product(product):
         return None
-    newest = Shelf(product).newest()
+    newest = VersionedFolder(product).newest()
     return newest.folder if newest and newest.folder.path != version.path else None
 
 

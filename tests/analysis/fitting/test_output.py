@@ -12,7 +12,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 from samples import save
 
 import skysift
-from skysift.blocks.progress import watching
+from skysift.engine.progress import watching
 from skysift.models import Constant, Template
 
 GALAXY = {"x": 25.2, "y": 21.7, "q": 0.6, "pa": 0.9, "n": 1.5, "r_eff": 8.0, "i_eff": 6.0}

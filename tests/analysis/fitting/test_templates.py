@@ -13,7 +13,7 @@ from scipy.optimize import brentq, minimize, minimize_scalar
 from scipy.stats import nbinom
 
 import skysift
-from skysift.blocks.progress import watching
+from skysift.engine.progress import watching
 from skysift.models import Component, Constant, Parameter, Sersic, Template
 
 CUBE = template_cube()

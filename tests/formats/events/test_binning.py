@@ -13,7 +13,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import skysift
 from skysift import InputError, OptionError, OutputError
-from skysift.blocks.progress import watching
+from skysift.engine.progress import watching
 from skysift.formats.events import binning
 
 GRID = {"pixel_size": 0.25, "energy_edges": "1,3,10GeV"}  # 720×1440, in several blocks
@@ -148,7 +148,7 @@ def test_the_command_reports_each_cut(write, cli):
 def test_many_files_parts_and_lists_add_up(write, tmp_path, monkeypatch):
     monkeypatch.setattr("skysift.formats.events.sorting.SMALLEST_PART", 30_000)
     monkeypatch.setattr("skysift.formats.events.sorting.LIST_LENGTH", 500)
-    monkeypatch.setattr("skysift.formats.events.tables.BATCH", 300)
+    monkeypatch.setattr("skysift.formats.fits.tables.BATCH", 300)
     surveys = [survey(0), survey(1, 0), survey(2, 7001), survey(3, 1)]
     files = [write(**columns) for columns in surveys]
     (tmp_path / "events2.fits.gz").write_bytes(gzip.compress(files[2].read_bytes()))

@@ -7,7 +7,7 @@ from astropy.time import Time
 
 import skysift
 from skysift import InputError, OptionError, read_fits
-from skysift.formats.events.clocks import time_edges
+from skysift.formats.fits.clocks import time_edges
 
 CLOCKS = [
     {"MJDREF": 55000.0, "TIMESYS": "TT"},

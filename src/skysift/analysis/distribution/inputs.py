@@ -10,8 +10,8 @@ from numpy.typing import ArrayLike
 from skysift import schema
 from skysift.analysis.distribution.mass import MIXED, Factor, Kind, Mass
 from skysift.analysis.distribution.space import Space
-from skysift.blocks.arrays import MemoryArray, Sum
-from skysift.blocks.source import Source, check_structure, missing_variable
+from skysift.cube.arrays import MemoryArray, Sum
+from skysift.cube.contents import Contents, check_structure, missing_variable
 from skysift.errors import InputError
 from skysift.sky.consistency import check_one_sky
 from skysift.store.arrays import Array
@@ -30,7 +30,7 @@ def factor_of(name: str, values: Any, kind: Kind = "amount") -> Factor:
         )
     if values.dtype.kind not in "buif":
         raise InputError(f"{name.capitalize()} must be real numbers, not {values.dtype}. Convert them.")
-    (array,) = Source.of(xr.Dataset({name: values.variable.to_base_variable()})).arrays.values()
+    (array,) = Contents.of(xr.Dataset({name: values.variable.to_base_variable()})).arrays.values()
     return Factor(name, array, kind)
 
 
@@ -63,7 +63,7 @@ def times_weights(mass: Mass, space: Space, weights: xr.DataArray | None) -> Mas
 
 
 def from_cube(
-    source: Source, variable: str, weights: xr.DataArray | str | None, edges: Edges = None
+    source: Contents, variable: str, weights: xr.DataArray | str | None, edges: Edges = None
 ) -> tuple[Mass, Space]:
     """A variable of a cube, or the mixture of its model's components, under the cube's masks."""
     if "counts" in source.arrays:
@@ -109,7 +109,7 @@ def with_components(space: Space, names: list[Any]) -> Space:
     return Space(space.label, {MIXED: len(names), **space.sizes}, coords, space.edged)
 
 
-def _sizes(source: Source, arrays: Mapping[str, Array], variable: str) -> dict[str, int]:
+def _sizes(source: Contents, arrays: Mapping[str, Array], variable: str) -> dict[str, int]:
     """The grid of the counts, to which every other variable broadcasts."""
     sizes = arrays.get("counts", arrays.get("model", arrays[variable])).sizes
     if variable == "model" or variable.startswith(schema.COMPONENT):

@@ -11,12 +11,12 @@ import xarray as xr
 from skysift.analysis.distribution.graphs import detached, in_a_tree
 from skysift.analysis.distribution.mass import Mass
 from skysift.analysis.distribution.tiling import Shape, cells, grown, shrunk, whole
-from skysift.blocks import lazy
-from skysift.blocks.drivers import Driver
-from skysift.blocks.grid import Block, Grid
-from skysift.blocks.passes import Maps, Pass, Summary
-from skysift.schema import Variable
-from skysift.store.arrays import Array, Cache, Region, extent
+from skysift.engine import lazy
+from skysift.engine.grid import Block, Grid
+from skysift.engine.passes import BlockOutput, Pass, Summary
+from skysift.engine.runners import Runner
+from skysift.schema import Region, Variable, extent
+from skysift.store.arrays import Array, Cache
 from skysift.store.checksum import digest
 
 PART = "skysift_part"
@@ -64,6 +64,7 @@ def with_parts(blocks: Grid, parts: Grid, **whole_dims: int) -> Grid:
 class MassPass(Pass):
     """A block reads its own region, over one of `parts` if there are any, or else over all the rest."""
 
+    grid: Grid
     mass: Mass
     parts: Grid | None
 
@@ -90,7 +91,7 @@ class MassPass(Pass):
 
 @dataclass(frozen=True, eq=False)
 class PartialSums(MassPass):
-    recorded: bool  # whether the sums travel in the summary, as they must on the stored driver
+    recorded: bool  # whether the sums travel in the summary, as they must to be recorded
 
     working_bytes = 24
 
@@ -98,11 +99,11 @@ class PartialSums(MassPass):
     def maps(self) -> Mapping[str, Variable]:
         return {} if self.recorded else {"sums": Variable("float64")}
 
-    def run(self, block: Block, cache: Cache, out: Maps) -> Summary:
+    def run(self, block: Block, cache: Cache, out: BlockOutput) -> Summary:
         sums = self.mass.summed(self.region(block), self.grid.dims[1:], cache)
         self.mass.check_sums(sums)
         if self.recorded:
-            return {" ".join(map(str, block.index)): sums.ravel().tolist()}
+            return {" ".join(map(str, block.index)): sums}
         out["sums"][...] = sums
         return {}
 
@@ -124,21 +125,26 @@ def normaliser(mass: Mass, dims: Sequence[str]) -> xr.Variable:
     return total.where(total > (-np.inf if mass.log else 0))
 
 
-def summed_in_parts(mass: Mass, dims: Sequence[str], driver: Driver | None) -> Mass:
+def is_summed_in_parts(mass: Mass, dims: Sequence[str]) -> bool:
+    """Whether the marginal over `dims` is too much work for its blocks."""
+    return len(parts_grid(mass, block_grid(mass, [dim for dim in mass.sizes if dim in dims]))) > 1
+
+
+def summed_in_parts(mass: Mass, dims: Sequence[str], runner: Runner | None) -> Mass:
     """A mass with the same marginal over `dims`: that marginal, if it is too much work for its blocks.
 
-    `driver` is that of the stored driver, if it is in use.
+    With a `runner` the sums are recorded, so that a stored run resumes.
     """
     blocks = block_grid(mass, dims)
     if len(parts := parts_grid(mass, blocks)) == 1:
         return mass
-    if driver is None or mass.in_dask:
+    if runner is None or mass.in_dask:
         return mass.replaced_by(marginal(mass, dims))
     grid = with_parts(blocks, parts)
     sums = np.empty(grid.shape)
-    for key, values in driver(PartialSums(grid, mass, parts, True)).items():
+    for key, values in runner.summary(PartialSums(grid, mass, parts, True)).items():
         region = grid.block(tuple(map(int, key.split()))).region
-        sums[tuple(region.values())] = np.reshape(values, extent(region))
+        sums[tuple(region.values())] = values.reshape(extent(region))
     # No chunk vouches for these, so their name must: it decides whether a block is reused.
     return mass.replaced_by(xr.Variable(dims, _added(sums, mass.log)), f"the sums {digest(sums)}")
 

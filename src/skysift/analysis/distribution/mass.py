@@ -12,14 +12,14 @@ from numpy.typing import NDArray
 
 from skysift import schema
 from skysift.analysis.distribution.tiling import cells, grown, pieces, sizes_of, small_pieces
-from skysift.blocks.arrays import DaskArray, MemoryArray
-from skysift.blocks.cube import GATES
-from skysift.blocks.grid import fit_grid
+from skysift.cube.arrays import GATES, DaskArray, MemoryArray
+from skysift.engine.grid import fit_grid
 from skysift.errors import InputError
 from skysift.kernels.marginals import add_logs, add_weighted
 from skysift.kernels.pixels import MODEL_NOISE
 from skysift.kernels.types import Floats
-from skysift.store.arrays import Array, Cache, Region, extent, place_in
+from skysift.schema import Region, extent, place_in
+from skysift.store.arrays import Array, Cache
 from skysift.wording import at_place
 
 Kind = Literal["amount", "log", "counts", "model", "mask", "exposure", "present"]

@@ -16,10 +16,10 @@ from skysift.analysis.distribution.mixtures import mix
 from skysift.analysis.distribution.space import Dims, Space
 from skysift.analysis.distribution.statistics import statistics_pass
 from skysift.analysis.distribution.tallies import Covariance, Moments, Tally, statistic
-from skysift.blocks import lazy
-from skysift.blocks.source import CubeLike, Source
+from skysift.config.options import items
+from skysift.cube.contents import Contents, CubeLike
+from skysift.engine import lazy
 from skysift.errors import InputError, OptionError
-from skysift.options import items
 from skysift.sky.marker import marked_dataset
 from skysift.wording import show_sizes
 
@@ -71,7 +71,7 @@ class Distribution:
         The variable "components" is the mixture of every `model_<name>`. `weights` may name a
         variable or a coordinate of the cube.
         """
-        return cls._of(*inputs.from_cube(Source.of(cube), variable, weights, edges))
+        return cls._of(*inputs.from_cube(Contents.of(cube), variable, weights, edges))
 
     @classmethod
     def mixture(

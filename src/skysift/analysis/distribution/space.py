@@ -10,9 +10,9 @@ from numpy.typing import ArrayLike
 
 from skysift import schema
 from skysift.analysis.distribution.bins import Bins, bins_of, is_labelled
+from skysift.config.options import items
 from skysift.errors import InputError, OptionError
 from skysift.kernels.types import Floats
-from skysift.options import items
 from skysift.sky.consistency import check_one_sky
 from skysift.wording import show_sizes
 

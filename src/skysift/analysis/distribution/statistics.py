@@ -20,11 +20,11 @@ from skysift.analysis.distribution.marginals import (
 from skysift.analysis.distribution.mass import Mass
 from skysift.analysis.distribution.tallies import TOTAL, Tally
 from skysift.analysis.distribution.tiling import cells, grown, pieces, sizes_of, small_pieces
-from skysift.blocks import lazy
-from skysift.blocks.arrays import DaskArray
-from skysift.blocks.drivers import Driver
-from skysift.blocks.grid import Block
-from skysift.blocks.passes import Maps, Pass, Summary
+from skysift.cube.arrays import DaskArray
+from skysift.engine import lazy
+from skysift.engine.grid import Block
+from skysift.engine.passes import BlockOutput, Pass, Summary
+from skysift.engine.runners import Runner
 from skysift.kernels.types import Floats
 from skysift.schema import Variable
 from skysift.store.arrays import Array, Cache
@@ -33,15 +33,15 @@ HELD_SUMS = 1 << 23  # a longer histogram is tallied a run of bins at a time
 _ROW = "skysift_row"
 
 
-def statistics_pass(mass: Mass, tally: Tally, given: Sequence[str], driver: Driver | None = None) -> Pass:
-    """The pass that fills a tally's maps. `driver` is that of the stored driver, if it is in use."""
-    mass = summed_in_parts(mass, [dim for dim in mass.sizes if dim in (*tally.dims, *given)], driver)
+def statistics_pass(mass: Mass, tally: Tally, given: Sequence[str], runner: Runner | None = None) -> Pass:
+    """The pass that fills a tally's maps. Give the `runner` if they are to be stored."""
+    mass = summed_in_parts(mass, [dim for dim in mass.sizes if dim in (*tally.dims, *given)], runner)
     blocks = block_grid(mass, given, math.prod(mass.sizes[dim] for dim in tally.dims))
     parts = parts_grid(mass, blocks, tally.dims)
     if not mass.in_dask or len(parts) == 1:
         return Statistics(blocks, mass, None, tally, None)
-    step = PartialStates(with_parts(blocks, parts, **{_ROW: tally.rows}), mass, parts, tally)
-    states = lazy.maps_of(step, "moments")[0]["state"]
+    partial = PartialStates(with_parts(blocks, parts, **{_ROW: tally.rows}), mass, parts, tally)
+    states = lazy.maps_of(partial, "moments")[0]["state"]
     merged = in_a_tree(states.data, functools.partial(_merged, tally))
     return Statistics(blocks, mass, None, tally, DaskArray(xr.Variable(states.dims[1:], merged)))
 
@@ -55,13 +55,13 @@ class _Tallying(MassPass):
         given = [dim for dim in block.region if dim in region]
         most = max(HELD_SUMS // cells(sizes_of({dim: region[dim] for dim in given})), 1)
         bins = {dim: part for dim, part in region.items() if dim in dims}
-        steps = grown({dim: self.mass.unit[dim] for dim in bins}, self.mass.sizes, most)
+        partials = grown({dim: self.mass.unit[dim] for dim in bins}, self.mass.sizes, most)
 
         def state_of(run: dict[str, slice]) -> Floats:
             masses = self.mass.summed(region | run, [*dims, *given], cache)
             return self.tally.state(masses.reshape(*masses.shape[: len(dims)], -1), run, self.mass.log)
 
-        runs = (run for piece in pieces(bins, steps) for run in small_pieces(piece, 2 * most))
+        runs = (run for piece in pieces(bins, partials) for run in small_pieces(piece, 2 * most))
         return functools.reduce(self.tally.merge, map(state_of, runs))
 
 
@@ -71,7 +71,7 @@ class PartialStates(_Tallying):
     def maps(self) -> Mapping[str, Variable]:
         return {"state": Variable("float64")}
 
-    def run(self, block: Block, cache: Cache, out: Maps) -> Summary:
+    def run(self, block: Block, cache: Cache, out: BlockOutput) -> Summary:
         out["state"][...] = self.state(block, cache).reshape(block.shape)
         return {}
 
@@ -88,7 +88,7 @@ class Statistics(_Tallying):
     def arrays(self) -> Iterable[Array]:
         return self.mass.arrays if self.states is None else [self.states]
 
-    def run(self, block: Block, cache: Cache, out: Maps) -> Summary:
+    def run(self, block: Block, cache: Cache, out: BlockOutput) -> Summary:
         if self.states is None:
             state = self.state(block, cache)
         else:

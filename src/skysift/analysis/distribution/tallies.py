@@ -14,8 +14,7 @@ from skysift.analysis.distribution.bins import Bins
 from skysift.errors import OptionError
 from skysift.kernels import moments
 from skysift.kernels.types import Floats
-from skysift.schema import Variable
-from skysift.store.arrays import Region
+from skysift.schema import Region, Variable
 
 TOTAL = 1
 _COLUMNS = 1 << 14  # merged or finished at a time, so that NumPy's temporaries stay in the cache

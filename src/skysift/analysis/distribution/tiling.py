@@ -4,7 +4,7 @@ import itertools
 import math
 from collections.abc import Iterator, Mapping
 
-from skysift.store.arrays import Region
+from skysift.schema import Region
 
 Shape = Mapping[str, int]
 

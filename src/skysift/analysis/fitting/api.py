@@ -1,34 +1,22 @@
 """`skysift.fit`, and the command that chooses its components from options."""
 
-import functools
 import re
-import uuid
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import Annotated, Any
 
 from skysift import schema
-from skysift.analysis.exclusions import Exclude, recorded
-from skysift.analysis.fitting.excluding import without
+from skysift.analysis.exclusions import Exclude, exclusion_maps, recorded
 from skysift.analysis.fitting.output import cube_passes
 from skysift.analysis.fitting.result import FitResult, profile_intervals, state_of
 from skysift.analysis.fitting.solving import solve
 from skysift.analysis.fitting.verdict import verdict_on
-from skysift.blocks import summaries
-from skysift.blocks.drivers import Driver
-from skysift.blocks.jobs import Job
-from skysift.blocks.passes import Pass
-from skysift.blocks.source import CubeArgument, Source
-from skysift.errors import OptionError
-from skysift.formats.copying import with_counts_type
-from skysift.formats.psf import Psf
-from skysift.models import Component, Constant, Gaussian, PointSource, Sersic, Template
-from skysift.models.observation import observe
-from skysift.options import (
+from skysift.config.options import (
     Bands,
     Option,
     Ordering,
-    Output,
     Overwrite,
+    PathLike,
     SumBands,
     SumTime,
     checked,
@@ -37,9 +25,17 @@ from skysift.options import (
     items,
     whole,
 )
+from skysift.cube.contents import Contents, CubeArgument
+from skysift.engine.passes import Pass, Summary
+from skysift.engine.plans import Call, Inputs, MapPlan, Plan
+from skysift.engine.runners import RecordingRunner, Runner
+from skysift.engine.summaries import summary_of
+from skysift.engine.targets import Output, analysis
+from skysift.errors import OptionError
+from skysift.formats.maps.psf import Psf
+from skysift.models import Component, Constant, Gaussian, PointSource, Sersic, Template
+from skysift.models.observation import observe
 from skysift.store.checksum import digest
-
-VERSION = 1
 
 
 def _likelihood(value: Any) -> str:
@@ -65,7 +61,26 @@ Intervals = Annotated[bool, Option("Add 1σ profile-likelihood intervals, at man
 Iterations = Annotated[int, Option("Give up after this many passes of the optimiser.", whole(1), "N")]
 
 
-@checked
+@dataclass(frozen=True)
+class _FitPlan(Plan[FitResult]):
+    """Stored, a fit is a cube with the fitted model. In memory, no map is drawn until it is asked for."""
+
+    summarised: Callable[[Runner], dict[str, Any]]
+    result: Callable[[dict[str, Any]], FitResult]
+
+    writes_maps = True
+
+    def in_memory(self, call: Call) -> FitResult:
+        return self.result(self.summarised(Runner(call.name)))
+
+    def publish(self, call: Call, output: PathLike, overwrite: bool) -> FitResult:
+        return self.result(summary_of(MapPlan(self.reads, self.passes).publish(call, output, overwrite)))
+
+    def fill(self, call: Call, runner: RecordingRunner, recipe: str, file: str | None) -> Summary:
+        return MapPlan(self.reads, self.passes).fill(call, runner, recipe, file)
+
+
+@analysis(version=1)
 def fit(
     cube: CubeArgument,
     components: Annotated[
@@ -83,7 +98,7 @@ def fit(
     max_iterations: Iterations = 300,
     output: Output = None,
     overwrite: Overwrite = False,
-) -> FitResult:
+) -> _FitPlan:
     """Fit a sum of components from `skysift.models` to the counts, by maximum likelihood.
 
     By default there is a `Template` for each model_<name>, or else one for `model`. `exclude` keeps
@@ -95,45 +110,38 @@ def fit(
     FitResult
         Values, errors and the fitted model. Check `converged` and `warnings`.
     """
-    source = Source.of(cube)
+    source = Contents.of(cube)
     chosen = _components(components or _templates(source))
     whole_sky, coords = observe(source, chosen, psf, bands=bands, sum_bands=sum_bands, sum_time=sum_time)
     for dim in schema.LEADING:
         schema.check_disjoint(source.label, coords, dim)
-    fitted = without(whole_sky, exclude or (), source, ordering)
+    fitted = whole_sky.without(exclusion_maps(exclude, source, ordering))
 
-    def summarised(driver: Driver) -> dict[str, Any]:
-        solution = solve(fitted, driver, likelihood != "poisson", max_iterations)
+    def summarised(runner: Runner) -> dict[str, Any]:
+        solution = solve(fitted, runner, likelihood != "poisson", max_iterations)
         summary = verdict_on(solution)
         if intervals and summary["converged"]:
             ends = profile_intervals(solution.problem, summary, summary["free"], 1.0)
             summary["intervals"] = {name: list(pair) for name, pair in ends.items()}
         return summary
 
-    if output is None:
-        return FitResult(summarised(Driver("fit")), source, coords, whole_sky, fitted)
-
-    def plan(counts_type: str, driver: Driver) -> list[Pass]:
-        summary = summarised(driver)
-        return cube_passes(whole_sky, source, state_of(summary), summary, counts_type)
+    def passes(runner: Runner) -> list[Pass]:
+        summary = summarised(runner)
+        return cube_passes(whole_sky, source, state_of(summary), summary, is_stored=True)
 
     options = {
-        "components": list(map(_recorded, chosen)),
-        "likelihood": likelihood,
+        "components": chosen,
         "psf": None if psf is None else digest(whole_sky.frame.psf),
         "exclude": recorded(exclude),
-        "ordering": ordering,
-        "bands": fitted.cube.bands and list(fitted.cube.bands),
-        "sum_bands": sum_bands,
-        "sum_time": sum_time,
-        "intervals": intervals,
-        "max_iterations": max_iterations,
+        "bands": fitted.cube.bands,
     }
-    job = Job("fit", VERSION, options, coords, fitted.arrays, source.origins)
-    stored = with_counts_type(
-        lambda counts_type: job.run(functools.partial(plan, counts_type), output, overwrite)
+    return _FitPlan(
+        Inputs(coords, fitted.arrays, source.origins),
+        passes,
+        summarised,
+        lambda summary: FitResult(summary, source, coords, whole_sky, fitted),
+        options=options,
     )
-    return FitResult(summaries.summary_of(stored), source, coords, whole_sky, fitted)
 
 
 @checked
@@ -165,7 +173,7 @@ def fit_command(
     max_iterations: Iterations = 300,
     output: Output = None,
     overwrite: Overwrite = False,
-) -> dict[str, Any]:
+) -> FitResult:
     """Fit the model to the counts, by maximum likelihood.
 
     The model is the sum of the components that are named. If none is, every template of the cube is
@@ -173,13 +181,16 @@ def fit_command(
 
     Returns
     -------
-    dict
-        The fit's summary.
+    FitResult
+        As `fit` gives it.
     """
-    source = Source.of(cube)
+    source = Contents.of(cube)
     components: list[Component] = [Template(name, per_band=per_band) for name in template or ()]
-    components += [Constant(per_band=per_band)] * constant
-    components += [Sersic()] * sersic + [Gaussian()] * gaussian + [PointSource()] * point_source
+    if constant:
+        components.append(Constant(per_band=per_band))
+    for kind, is_wanted in ((Sersic, sersic), (Gaussian, gaussian), (PointSource, point_source)):
+        if is_wanted:
+            components.append(kind())
     return fit(
         source,
         components or _templates(source, per_band),
@@ -194,19 +205,13 @@ def fit_command(
         max_iterations=max_iterations,
         output=output,
         overwrite=overwrite,
-    ).summary()
+    )
 
 
-def _templates(source: Source, per_band: bool = False) -> list[Component]:
+def _templates(source: Contents, per_band: bool = False) -> list[Component]:
     names = list(source.components)
     if not names and "counts" in source.arrays and "model" not in source.arrays:
         raise OptionError(
             f"{source.label} has no model to scale. Name what to fit, such as --sersic or Sersic()."
         )
     return [Template(name, per_band=per_band) for name in names or ["model"]]
-
-
-def _recorded(component: Component) -> str:
-    """A user's class may have been edited since the last run, so its result is never reused."""
-    own = type(component).__module__.startswith("skysift.")
-    return " ".join([repr(component), *component.reads, *[uuid.uuid4().hex] * (not own)])

@@ -9,16 +9,17 @@ import numpy as np
 from numpy.typing import NDArray
 
 from skysift import schema
-from skysift.blocks.grid import Block
-from skysift.blocks.passes import Maps, Summary
+from skysift.engine.grid import Block
+from skysift.engine.passes import BlockOutput, Summary
 from skysift.kernels.likelihood import TALLIES, score
 from skysift.kernels.pixels import BadPixel, Pixels
 from skysift.kernels.types import Floats
 from skysift.models.linear import Template
-from skysift.models.observation import Piece
+from skysift.models.observation import PatchData
 from skysift.models.rendering import ModelPass
 from skysift.models.terms import terms
-from skysift.store.arrays import Cache, place_in
+from skysift.schema import place_in
+from skysift.store.arrays import Cache
 
 Key = tuple[str, str]  # a component's name, and that of its parameter
 PLACES = 20  # unmodelled pixels that are named
@@ -28,7 +29,7 @@ PLACES = 20  # unmodelled pixels that are named
 class _Checking(ModelPass):
     """Evaluates only the components that have values."""
 
-    def usable(self, piece: Piece) -> tuple[Floats, NDArray[np.bool_]]:
+    def usable(self, piece: PatchData) -> tuple[Floats, NDArray[np.bool_]]:
         """Checked counts, 0 where they or any template are masked, and true for the other pixels."""
         cube, shape = self.observation.cube, piece.at.shape
         names = [c.reads[0] for c in self.observation.components if isinstance(c, Template)]
@@ -53,7 +54,7 @@ class _Checking(ModelPass):
 class Totals(_Checking):
     """Sums over the fitted pixels: of each component, of its derivatives, and of the counts beside each."""
 
-    def run(self, block: Block, cache: Cache, out: Maps) -> Summary:
+    def run(self, block: Block, cache: Cache, out: BlockOutput) -> Summary:
         free = {name: list(values) for name, values in self.values.items()}
         sums: dict[str, defaultdict[str, float]] = {
             key: defaultdict(float) for key in ("data", "model", "counts")
@@ -76,12 +77,12 @@ class Totals(_Checking):
 
 
 @dataclass(frozen=True, eq=False)
-class Picture(_Checking):
+class BinnedImages(_Checking):
     """Binned images of counts, exposure and model within a window, summed over bands and epochs."""
 
     window: tuple[range, range]  # rows and columns; their step is the bin
 
-    def run(self, block: Block, cache: Cache, out: Maps) -> Summary:
+    def run(self, block: Block, cache: Cache, out: BlockOutput) -> Summary:
         dims = list(self.observation.frame.pixels)
         bins = [self._bins(block.region[dim], span) for dim, span in zip(dims, self.window, strict=True)]
         if not all(map(len, bins)):
@@ -109,13 +110,13 @@ class Picture(_Checking):
                     slice(covered.start - own.start, covered.stop - own.start) if covered else slice(0)
                 )
             images[tuple(target)] += sums
-        return {" ".join(f"{own.start} {own.stop}" for own in bins): images.ravel().tolist()}
+        return {" ".join(f"{own.start} {own.stop}" for own in bins): images}
 
     def images(self, total: Summary) -> Floats:
         images = np.zeros((3, *map(len, self.window)))
         for key, values in total.items():
             top, bottom, left, right = map(int, key.split())
-            images[:, top:bottom, left:right] += np.reshape(values, (3, bottom - top, right - left))
+            images[:, top:bottom, left:right] += values
         return images
 
     @staticmethod
@@ -136,7 +137,7 @@ class Scoring(ModelPass):
     dispersion: float | None
     linear: bool
 
-    def run(self, block: Block, cache: Cache, out: Maps) -> Summary:
+    def run(self, block: Block, cache: Cache, out: BlockOutput) -> Summary:
         count, position = len(self.free), {key: i for i, key in enumerate(self.free)}
         free = {name: [key for own, key in self.free if own == name] for name in self.values}
         tallies, gradient, matrices = np.zeros(len(TALLIES)), np.zeros(count), np.zeros((2, count, count))
@@ -166,19 +167,14 @@ class Scoring(ModelPass):
                 counts, mean, _ = pixels.cleaned()
                 found = np.argwhere((counts > 0) & (mean == 0))[:PLACES]
                 places = sorted(places + [list(place_of(piece, index).values()) for index in found])[:PLACES]
-        return {
-            "tallies": tallies.tolist(),
-            "gradient": gradient.tolist(),
-            "matrices": matrices.ravel().tolist(),
-            "places": places,
-        }
+        return {"tallies": tallies, "gradient": gradient, "matrices": matrices, "places": places}
 
     def merge(self, total: Summary, part: Summary) -> Summary:
         places = sorted(total.pop("places", []) + part["places"])[:PLACES]
         return super().merge(total, {key: part[key] for key in part if key != "places"}) | {"places": places}
 
 
-def place_of(piece: Piece, index: Any) -> dict[str, int]:
+def place_of(piece: PatchData, index: Any) -> dict[str, int]:
     """A pixel's position in the input."""
     place = place_in(piece.at.region, index)
     return {dim: piece.at.frame.bands[i] if dim == "energy" else i for dim, i in place.items()}

@@ -9,8 +9,8 @@ from functools import cached_property
 import numpy as np
 
 from skysift.analysis.fitting.passes import Key, Scoring
-from skysift.blocks.drivers import Driver
-from skysift.blocks.grid import Grid
+from skysift.engine.grid import Grid
+from skysift.engine.runners import Runner
 from skysift.kernels.likelihood import TALLIES
 from skysift.kernels.types import Floats
 from skysift.models.component import Parameter, Values
@@ -49,7 +49,7 @@ class Point:
 class Problem:
     observation: Observation
     grid: Grid
-    driver: Driver
+    runner: Runner
     used: int  # pixels
     free: tuple[Key, ...]  # any dispersion comes last
 
@@ -112,9 +112,9 @@ class Problem:
         keys = tuple(key for key in self.free if key != DISPERSION)
         dispersion = state[""]["dispersion"] if "" in state else None
         exact = self.linear and dispersion is None
-        total = self.driver(Scoring(self.grid, self.observation, state, keys, dispersion, exact))
-        tallies, gradient = dict(zip(TALLIES, total["tallies"], strict=True)), np.array(total["gradient"])
-        lower = np.reshape(total["matrices"], (2, len(keys), len(keys)))
+        total = self.runner.summary(Scoring(self.grid, self.observation, state, keys, dispersion, exact))
+        tallies, gradient = dict(zip(TALLIES, total["tallies"].tolist(), strict=True)), total["gradient"]
+        lower = total["matrices"]
         fisher, curvature = lower + np.tril(lower, -1).transpose(0, 2, 1)
         if dispersion is not None and DISPERSION in self.free:
             # On average d is independent of the rest. Far from its best value, its curvature can be negative.

@@ -14,9 +14,9 @@ from skysift.analysis.fitting.output import cube_passes
 from skysift.analysis.fitting.problem import Problem, State, label
 from skysift.analysis.fitting.solving import free_keys
 from skysift.analysis.fitting.text import fit_lines
-from skysift.blocks import lazy
-from skysift.blocks.drivers import Driver
-from skysift.blocks.source import Source
+from skysift.cube.contents import Contents
+from skysift.engine import lazy
+from skysift.engine.runners import Runner
 from skysift.errors import InputError, OptionError
 from skysift.models.observation import Observation
 from skysift.models.rendering import drawn
@@ -67,7 +67,7 @@ class FitResult:
     def __init__(
         self,
         summary: dict[str, Any],
-        source: Source,
+        source: Contents,
         coords: xr.Dataset,
         whole: Observation,
         fitted: Observation,
@@ -108,8 +108,8 @@ class FitResult:
     @cached_property
     def cube(self) -> xr.Dataset:
         """The counts with the fitted model and its components, ready for `scan`."""
-        steps = cube_passes(self._whole, self._source, state_of(self._summary), {}, None)
-        maps = {name: values for step in steps for name, values in lazy.maps_of(step, "fit")[0].items()}
+        passes = cube_passes(self._whole, self._source, state_of(self._summary), {}, False)
+        maps = {name: values for pass_ in passes for name, values in lazy.maps_of(pass_, "fit")[0].items()}
         return marked_dataset(maps, self._coords)
 
     def intervals(
@@ -127,7 +127,7 @@ class FitResult:
             )
         keys = free_keys(self._fitted, "dispersion" in self.free)
         used = self._summary["pixels"] + self.unmodelled
-        problem = Problem(self._fitted, self._fitted.grid(), Driver("fit"), used, keys)
+        problem = Problem(self._fitted, self._fitted.grid(), Runner("fit"), used, keys)
         return profile_intervals(problem, self._summary, names, sigma)
 
     def plot(self) -> "Figure":

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from skysift.analysis.fitting.optimiser import Search, marquardt, minimise
 from skysift.analysis.fitting.problem import DISPERSION, Point, Problem, with_value
 from skysift.analysis.fitting.starting import starting_values, survey
-from skysift.blocks.drivers import Driver
-from skysift.blocks.passes import Summary
+from skysift.engine.passes import Summary
+from skysift.engine.runners import Runner
 from skysift.errors import InputError
 from skysift.models.observation import Observation
 
@@ -26,14 +26,14 @@ def free_keys(observation: Observation, dispersed: bool) -> tuple[tuple[str, str
     return tuple(keys + [DISPERSION] * dispersed)
 
 
-def solve(observation: Observation, driver: Driver, dispersed: bool, most: int) -> Solution:
+def solve(observation: Observation, runner: Runner, dispersed: bool, most: int) -> Solution:
     grid, search = observation.grid(), Search(most)
-    totals = survey(observation, grid, driver)
+    totals = survey(observation, grid, runner)
     problem = Problem(
-        observation, grid, driver, int(totals["data"]["used"]), free_keys(observation, dispersed)
+        observation, grid, runner, int(totals["data"]["used"]), free_keys(observation, dispersed)
     )
     poisson = problem.holding(DISPERSION)
-    point = search.visit(poisson, starting_values(observation, grid, driver, totals), "start")
+    point = search.visit(poisson, starting_values(observation, grid, runner, totals), "start")
     if not math.isfinite(point.nll):
         raise InputError(
             "At the starting values the model is negative, not finite, or 0 where there are counts. "

@@ -6,11 +6,11 @@ import math
 import numpy as np
 
 from skysift.analysis.fitting import blobs
-from skysift.analysis.fitting.passes import Picture, Totals
+from skysift.analysis.fitting.passes import BinnedImages, Totals
 from skysift.analysis.fitting.problem import State
-from skysift.blocks.drivers import Driver
-from skysift.blocks.grid import Grid
-from skysift.blocks.passes import Summary
+from skysift.engine.grid import Grid
+from skysift.engine.passes import Summary
+from skysift.engine.runners import Runner
 from skysift.errors import InputError, OptionError
 from skysift.kernels.types import Floats
 from skysift.models.linear import Linear
@@ -21,10 +21,10 @@ _SIDE = 128  # bins of the picture in which a single source is sought; several g
 _DETECTED = 4.0  # σ
 
 
-def survey(observation: Observation, grid: Grid, driver: Driver) -> Summary:
+def survey(observation: Observation, grid: Grid, runner: Runner) -> Summary:
     """Check the data, and total each linear component at a norm of 1."""
     linear = {c.name: dict.fromkeys(c.settings, 1.0) for c in observation.components if isinstance(c, Linear)}
-    totals = driver(Totals(grid, observation, linear))
+    totals = runner.summary(Totals(grid, observation, linear))
     if not totals["data"]["used"]:
         raise InputError(
             f"{observation.cube.label}: every pixel is masked or excluded, so there is nothing to fit. "
@@ -37,7 +37,7 @@ def survey(observation: Observation, grid: Grid, driver: Driver) -> Summary:
     return totals
 
 
-def starting_values(observation: Observation, grid: Grid, driver: Driver, totals: Summary) -> State:
+def starting_values(observation: Observation, grid: Grid, runner: Runner, totals: Summary) -> State:
     state, sought = _norms(observation, totals), []
     for component in observation.components:
         missing = [key for key in component.settings if key not in component.given]
@@ -49,7 +49,7 @@ def starting_values(observation: Observation, grid: Grid, driver: Driver, totals
                     f"{component.name}.{missing[0]} has no starting value. Add {missing[0]}=VALUE."
                 )
             state[component.name] = component.given
-    return _Finder(observation, grid, driver, state).locate(sought) if sought else state
+    return _Finder(observation, grid, runner, state).locate(sought) if sought else state
 
 
 def _norms(observation: Observation, totals: Summary) -> dict[str, dict[str, float]]:
@@ -70,7 +70,7 @@ def _norms(observation: Observation, totals: Summary) -> dict[str, dict[str, flo
 class _Finder:
     observation: Observation
     grid: Grid
-    driver: Driver
+    runner: Runner
     state: dict[str, dict[str, float]]  # of the components that have their values: the background
 
     def locate(self, sought: list[Located]) -> State:
@@ -179,8 +179,8 @@ class _Finder:
         return scale
 
     def _picture(self, window: tuple[range, range]) -> Floats:
-        step = Picture(self.grid, self.observation, self.state, window)
-        return step.images(self.driver(step))
+        binning = BinnedImages(self.grid, self.observation, self.state, window)
+        return binning.images(self.runner.summary(binning))
 
     def _axes(self, window: tuple[range, range]) -> list[tuple[float, float]]:
         """The coordinate of the first bin's centre, and the step between bins, along y and x."""

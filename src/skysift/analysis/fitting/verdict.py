@@ -102,7 +102,7 @@ def _fluxes(solution: Solution, inverse: Floats, unseen: Floats) -> tuple[Any, A
     others = {c.name: state[c.name] for c in components if c.name not in whole and not isinstance(c, Linear)}
     sums = dict(solution.totals["model"])
     if others:
-        sums |= problem.driver(Totals(problem.grid, problem.observation, others))["model"]
+        sums |= problem.runner.summary(Totals(problem.grid, problem.observation, others))["model"]
     fluxes, gradients = {}, {}
     for name in (component.name for component in components):
         if name in whole:

@@ -4,39 +4,45 @@ import os
 import re
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any, cast
 
 import numpy as np
 import xarray as xr
 
-from skysift.blocks import revising
-from skysift.blocks.drivers import Driver, Unforeseeable
-from skysift.blocks.grid import Block, tiled_grid
-from skysift.blocks.jobs import Job
-from skysift.blocks.passes import Maps, Pass, Summary
+from skysift.config.options import A_PATH, Option, Overwrite, PathLike, path, whole
+from skysift.engine.copying import Copy, copy_grid
+from skysift.engine.grid import Block, Grid, tiled_grid
+from skysift.engine.passes import BlockOutput, Pass, Summary
+from skysift.engine.plans import Inputs, MapPlan
+from skysift.engine.targets import Output, Target, analysis, target_for
 from skysift.errors import DamageError, InputError, OptionError
-from skysift.formats.copying import Copy, copy_grid
-from skysift.formats.derived import OnSky
-from skysift.formats.edges import EnergyEdges
-from skysift.formats.events import clocks, energies, grids, positions
+from skysift.formats.events import energies, grids, positions
 from skysift.formats.events.expressions import Expression
 from skysift.formats.events.good_times import GoodTimes, assigned, read_good_times
 from skysift.formats.events.placing import REASONS, Rules
 from skysift.formats.events.sorting import ListedFile, sort_events
 from skysift.formats.events.voxel_lists import Counts, ListFolder, Numbering
-from skysift.formats.files import InputFile, Scratch
-from skysift.formats.hdus import read_hdus
-from skysift.formats.maps import MapGrid
+from skysift.formats.files import InputFile
+from skysift.formats.fits import clocks
+from skysift.formats.fits.axes import Axis
+from skysift.formats.fits.hdus import read_hdus
+from skysift.formats.maps.derived import OnSky
+from skysift.formats.maps.edges import EnergyEdges
+from skysift.formats.maps.reader import MapGrid
 from skysift.formats.naming import expand, src_list
-from skysift.options import A_PATH, Option, Output, Overwrite, PathLike, checked, path, whole
 from skysift.schema import VARIABLES, Variable
 from skysift.sky.healpix import parse_frame
 from skysift.sky.image import ImageGeometry
 from skysift.store.arrays import Array, Cache
 from skysift.store.folder import Folder
 from skysift.store.locations import folder_at
-from skysift.store.publishing import Destination
+from skysift.store.scratch import Scratch
 from skysift.wording import first_few
+
+if TYPE_CHECKING:
+    from astropy.coordinates import SkyCoord
+    from astropy.time import Time
+    from astropy.units import Quantity
 
 VERSION = 2
 OWN = "own"
@@ -70,7 +76,7 @@ def _like(value: Any) -> xr.Dataset | str:
     return value if isinstance(value, xr.Dataset) else path(value)
 
 
-@checked
+@analysis(VERSION, name="bin")
 def bin_events(
     events: Annotated[
         PathLike | Sequence[PathLike],
@@ -88,12 +94,16 @@ def bin_events(
         Option("Take the grid and the bands of this map or cube.", _like, "MAP", paths=A_PATH),
     ] = None,
     pixel_size: Annotated[
-        Any, Option("An image with pixels of this size: 0.1deg.", grids.angles, "ANGLE")
+        "str | Quantity | None", Option("An image with pixels of this size: 0.1deg.", grids.angles, "ANGLE")
     ] = None,
     nside: Annotated[int | None, Option("A HEALPix map of this NSIDE.", whole(1), "N")] = None,
-    center: Annotated[Any, Option("The middle of the grid, in its frame.", grids.position, "LON,LAT")] = None,
+    center: Annotated[
+        "str | Sequence[float] | SkyCoord | None",
+        Option("The middle of the grid, in its frame.", grids.position, "LON,LAT"),
+    ] = None,
     width: Annotated[
-        Any, Option("The grid's extent: 10deg or 20,10deg. Without it, the whole sky.", grids.angles, "W[,H]")
+        "str | Quantity | None",
+        Option("The grid's extent: 10deg or 20,10deg. Without it, the whole sky.", grids.angles, "W[,H]"),
     ] = None,
     frame: Annotated[
         str | None, Option("The grid's frame; icrs unless given.", parse_frame, "icrs|galactic|ecliptic")
@@ -103,7 +113,7 @@ def bin_events(
     ] = None,
     energy_edges: EnergyEdges = None,
     time_edges: Annotated[
-        Any,
+        "str | Time | Quantity | None",
         Option(
             "The epochs' edges: 54682,54689MJD, START:STOP:STEP with MJD or s, or dates.",
             clocks.time_edges,
@@ -111,11 +121,11 @@ def bin_events(
         ),
     ] = None,
     where: Annotated[
-        Any,
+        str | Sequence[str] | None,
         Option("Keep events that pass: 'ZENITH_ANGLE<90', 'EVENT_CLASS&128'.", _cuts, "CUT", repeated=True),
     ] = None,
     gti: Annotated[
-        Any,
+        PathLike | bool | Sequence[PathLike] | None,
         Option(
             "Keep events in the good times of this file, or in each list's own: own, 'own[FLAREGTI]'.",
             _gti,
@@ -125,17 +135,18 @@ def bin_events(
         ),
     ] = None,
     sky_columns: Annotated[
-        Any,
+        str | Sequence[str] | None,
         Option(
             "The columns of the position, if not the usual ones.", positions.sky_columns, "A,B[,UNIT][,FRAME]"
         ),
     ] = None,
     energy_column: Annotated[
-        Any, Option("The energy, if not ENERGY or PI: '10**logE GeV'.", energies.energy_column, "FORMULA")
+        str | None,
+        Option("The energy, if not ENERGY or PI: '10**logE GeV'.", energies.energy_column, "FORMULA"),
     ] = None,
     output: Output = None,
     overwrite: Overwrite = False,
-) -> xr.Dataset:
+) -> MapPlan:
     """Count the events of FITS event lists on a WCS or HEALPix grid, by energy and time.
 
     The grid is that of --like, or comes from --pixel-size or --nside. A band or an epoch holds its
@@ -148,7 +159,6 @@ def bin_events(
         `counts`, and `mask` if some pixels are off the sky. Without `output` it is summed on demand
         from temporary files.
     """
-    options = {name: _shown(value) for name, value in locals().items() if name not in ("output", "overwrite")}
     origins: tuple[Folder, ...] = ()
     channels = None
     if like is None:
@@ -157,7 +167,7 @@ def bin_events(
         raise OptionError("--like gives the grid, so it cannot be described as well. Drop one of the two.")
     else:
         layout, origins, channels = grids.grid_like(like, frame)
-    layout = grids.with_bins(layout, energy_edges, time_edges)
+    layout = grids.with_bins(layout, energy_edges, cast(Axis | None, time_edges))
     epochs, bands = layout.axis("time"), layout.axis("energy") or layout.band
     if energy_column and not bands:
         raise OptionError(
@@ -165,38 +175,38 @@ def bin_events(
         )
 
     files = _listed(src_list(events))
-    own = {text: match[1] for text in gti or () if (match := re.fullmatch(_OWN_TABLES, text))}
-    gti_files = [ListedFile(src) for text in gti or () if text not in own for src in expand(text)]
+    good_times = cast(list[str], gti or [])
+    own = {text: match[1] for text in good_times if (match := re.fullmatch(_OWN_TABLES, text))}
+    gti_files = [ListedFile(src) for text in good_times if text not in own for src in expand(text)]
     rules = Rules(
         version=VERSION,
         geometry=layout.geometry,
         epochs=epochs,
         bands=bands,
         channels=None if energy_edges or energy_column or layout.axis("energy") else channels,
-        where=where or [],
+        where=cast(list[Expression], where or []),
         good_times=assigned([part for file in gti_files for part in _good_times(file)]),
         own_good_times=list(own.values()),
-        sky_columns=sky_columns,
-        energy_column=energy_column,
+        sky_columns=cast(positions.SkyColumns | None, sky_columns),
+        energy_column=cast(energies.EnergyColumn | None, energy_column),
     )
 
+    # The grid and all edges are in the coordinates, so the options need only show them.
+    options: dict[str, Any] = {
+        "events": events,
+        "like": "a Dataset" if isinstance(like, xr.Dataset) else like,
+        "energy_edges": energy_edges and str(energy_edges),
+        "time_edges": time_edges and str(time_edges),
+        "where": where and [cut.text for cut in rules.where],
+        "gti": gti,
+    }
     if rules.channels:  # the coordinates need not show them, and a change must not leave the output as it is
         options["channels"] = str(rules.channels.ranges)
-    job = Job("bin", VERSION, options, layout.coords(), [*files, *gti_files], origins)
-
-    def plan(driver: Driver) -> list[Pass]:
-        return [_summing(files, rules, layout, output), *_masking(layout)]
-
-    return job.run(plan, output, overwrite)
-
-
-def _shown(value: Any) -> Any:
-    """An option as it is recorded. A Dataset's grid and all edges are in the coordinates."""
-    if isinstance(value, list):
-        return [item.text if isinstance(item, Expression) else item for item in value]
-    if isinstance(value, xr.Dataset):
-        return "a Dataset"
-    return value if isinstance(value, int | tuple | None) else str(value)
+    return MapPlan(
+        Inputs(layout.coords(), [*files, *gti_files], origins),
+        lambda runner: [_summing(files, rules, layout, target_for(output)), *_masking(layout)],
+        options=options,
+    )
 
 
 def _listed(texts: list[str]) -> list[ListedFile]:
@@ -225,18 +235,16 @@ def _good_times(file: ListedFile) -> list[GoodTimes]:
         scratch.close()
 
 
-def _summing(files: list[ListedFile], rules: Rules, layout: MapGrid, output: PathLike | None) -> Pass:
+def _summing(files: list[ListedFile], rules: Rules, layout: MapGrid, target: Target) -> Pass:
     grid = tiled_grid({axis.name: axis.size for axis in layout.axes} | layout.geometry.sizes)
-    if output is None:
-        scratch = Scratch()
-        lists = ListFolder(folder_at(os.path.dirname(scratch.new_path())), Numbering(grid), scratch)
-    elif (revision := revising.active()) is not None:  # the lists outlast the run, to serve the next
-        if revision.dry:
-            raise Unforeseeable
-        lists = ListFolder(revision.shelf.folder / ".events", Numbering(grid))
-    else:  # beside the work folder, which is one for each set of files
-        lists = ListFolder(Destination(folder_at(output), []).area / "events", Numbering(grid))
-    found = sort_events(files, rules, lists, None if output is None else folder_at(output).path)
+    # Lists lie outside the work folder, which is one for each set of files, so that they serve the next set.
+    if (folder := target.lasting_folder("events")) is None:
+        lists = ListFolder(
+            folder_at(os.path.dirname(target.scratch.new_path())), Numbering(grid), target.scratch
+        )
+    else:
+        lists = ListFolder(folder, Numbering(grid))
+    found = sort_events(files, rules, lists, target.area)
     if len(found["clocks"]) > 1:
         (clock, file), (other_clock, other) = list(found["clocks"].items())[:2]
         raise InputError(
@@ -286,6 +294,7 @@ def _report(tally: Mapping[str, int], no_good_time: list[str], rules: Rules, fil
 
 @dataclass(frozen=True, eq=False)
 class _Sum(Pass):
+    grid: Grid
     counts: Counts
     total: int
     report: Summary
@@ -304,7 +313,7 @@ class _Sum(Pass):
     def parameters(self) -> dict[str, Any]:
         return {"grid": self.grid, "dtype": self.counts.dtype.name}  # the totals change no block
 
-    def run(self, block: Block, cache: Cache, out: Maps) -> Summary:
+    def run(self, block: Block, cache: Cache, out: BlockOutput) -> Summary:
         out["counts"][...] = self.counts.read(block.region, cache)
         return {"counts_total": int(out["counts"].sum(dtype=self.counts.dtype))}
 

@@ -10,14 +10,14 @@ import astropy.units as u
 import numpy as np
 
 from skysift.errors import InputError
-from skysift.formats.axes import Axis, energy_unit
-from skysift.formats.events.channels import ChannelSelection, Mission
 from skysift.formats.events.expressions import Expression
 from skysift.formats.events.intervals import Lookup, covered
-from skysift.formats.events.tables import Column, Rows, Table
+from skysift.formats.fits.axes import Axis, energy_unit
+from skysift.formats.fits.channels import ChannelSelection, Mission
+from skysift.formats.fits.tables import EventColumn, RawRows, Table
 from skysift.kernels.types import Floats
 
-Energies = Callable[[Rows], Floats]
+Energies = Callable[[RawRows], Floats]
 
 
 @dataclass(frozen=True)
@@ -71,7 +71,7 @@ def channel_edges(table: Table, selection: ChannelSelection) -> tuple[Energies, 
     if selection.mission.pi_is_in_ev and {_unit(column), selection.unit} - {"eV", None}:
         return None
     low, high = np.array(selection.ranges).T
-    return partial(Rows.floats, column=column), *covered(low, np.nextafter(high, np.inf))
+    return partial(RawRows.floats, column=column), *covered(low, np.nextafter(high, np.inf))
 
 
 def _mission(table: Table) -> Mission:
@@ -95,7 +95,7 @@ def _energies(table: Table, given: EnergyColumn | None, physical: bool) -> tuple
     if given and not given.formula.text.isidentifier():
         return given.formula.text, given.formula.formula(table), given.unit
     if given:
-        column: Column | None = table.need(given.formula.text, "--energy-column", exact=True)
+        column: EventColumn | None = table.need(given.formula.text, "--energy-column", exact=True)
     else:
         column = table.find("ENERGY") or table.find("PI")
     if column is None:
@@ -103,7 +103,7 @@ def _energies(table: Table, given: EnergyColumn | None, physical: bool) -> tuple
             f"{table} has no column ENERGY or PI to sort its events into bands. Name one with "
             f"--energy-column. {table.offer()}"
         )
-    values = partial(Rows.floats, column=column)
+    values = partial(RawRows.floats, column=column)
     if unit := (given and given.unit) or _unit(column):
         return column.name, values, unit
     if physical and column.name.upper() == "PI":
@@ -114,12 +114,12 @@ def _energies(table: Table, given: EnergyColumn | None, physical: bool) -> tuple
     return column.name, values, None
 
 
-def _unit(column: Column) -> str | None:
+def _unit(column: EventColumn) -> str | None:
     unit = energy_unit(column.unit)
     return unit if unit and u.Unit(unit, parse_strict="silent").is_equivalent(u.eV) else None
 
 
-def _by_channel(table: Table, column: Column) -> tuple[Energies, str] | None:
+def _by_channel(table: Table, column: EventColumn) -> tuple[Energies, str] | None:
     """The middle of each channel, by the file's own EBOUNDS."""
     bounds = next((Table(hdu, table.hdus) for hdu in table.hdus if hdu.name == "EBOUNDS"), None)
     if not bounds or str(bounds.hdu.get("CHANTYPE", default="PI")).upper() != "PI":
@@ -129,7 +129,7 @@ def _by_channel(table: Table, column: Column) -> tuple[Energies, str] | None:
     channel, order = np.unique(channel, return_index=True)
     lookup = Lookup.of(channel - 0.5, channel + 0.5, (low + high)[order] / 2)
 
-    def energies(rows: Rows) -> Floats:
+    def energies(rows: RawRows) -> Floats:
         lookup.add(rows.floats(column), found := np.zeros(rows.size))
         return found
 

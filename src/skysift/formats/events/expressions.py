@@ -13,7 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from skysift.errors import OptionError
-from skysift.formats.events.tables import Column, Rows, Table
+from skysift.formats.fits.tables import EventColumn, RawRows, Table
 from skysift.kernels.types import Floats
 
 LONGEST, DEEPEST = 2000, 40
@@ -64,7 +64,7 @@ class _Truth(NamedTuple):
 
 class _Term(NamedTuple):
     kind: str  # truth, whole or real
-    of: Callable[[Rows], Any]
+    of: Callable[[RawRows], Any]
 
 
 @dataclass(frozen=True)
@@ -75,12 +75,12 @@ class Expression:
     def __post_init__(self) -> None:
         _Compiler(self, None).compile()  # so that a slip is reported before any file is opened
 
-    def test(self, table: Table) -> Callable[[Rows], NDArray[np.bool_]]:
+    def test(self, table: Table) -> Callable[[RawRows], NDArray[np.bool_]]:
         """Which rows pass."""
         truth = _truth(_Compiler(self, table).compile())
         return lambda rows: np.broadcast_to(_quietly(truth, rows).yes, rows.size)
 
-    def formula(self, table: Table) -> Callable[[Rows], Floats]:
+    def formula(self, table: Table) -> Callable[[RawRows], Floats]:
         compiler = _Compiler(self, table)
         term = compiler.number(compiler.compile())
         return lambda rows: np.array(_quietly(term.of, rows), np.float64)
@@ -185,7 +185,7 @@ class _Compiler:
             where = f" in {self._table}" if self._table is not None else ""
             raise self._refusal(f"tests bits of what is not a whole number{where}. Compare it with < or >")
 
-        def of(rows: Rows) -> Any:
+        def of(rows: RawRows) -> Any:
             parts = [np.asarray(term.of(rows)) for term in terms]
             result = function(*(part.astype(np.int64, copy=False) for part in parts))
             blank = _blank(*parts)
@@ -196,7 +196,7 @@ class _Compiler:
     def _compared(self, left: _Term, compare: Any, right: _Term) -> _Term:
         sides = self.number(left).of, self.number(right).of
 
-        def of(rows: Rows) -> _Truth:
+        def of(rows: RawRows) -> _Truth:
             a, b = (side(rows) for side in sides)
             holds, known = np.asarray(compare(a, b)), ~_blank(a, b)
             return _Truth(holds & known, ~holds & known)
@@ -219,7 +219,7 @@ def _range(name: str, opening: str, low: str, high: str, closing: str) -> str:
     return f"({above} {name} <{'=' * (closing == ']')} {high.strip() or '1e999'})"
 
 
-def _widened(column: Column, rows: Rows) -> NDArray[Any]:
+def _widened(column: EventColumn, rows: RawRows) -> NDArray[Any]:
     """Whole numbers as int64, so that none wraps. float32 stays, so that a stored 0.1 equals a typed one."""
     values = rows[column]
     return values if values.dtype.kind == "f" else values.astype(np.int64, copy=False)
@@ -230,10 +230,10 @@ def _blank(*parts: Any) -> Any:
     return functools.reduce(operator.or_, real, np.False_)
 
 
-def _truth(term: _Term) -> Callable[[Rows], _Truth]:
+def _truth(term: _Term) -> Callable[[RawRows], _Truth]:
     """A number is true where it is not 0."""
 
-    def of(rows: Rows) -> _Truth:
+    def of(rows: RawRows) -> _Truth:
         values = np.asarray(term.of(rows))
         return _Truth((values != 0) & ~_blank(values), values == 0)
 
@@ -249,7 +249,7 @@ def _joined(every: bool, terms: list[_Term]) -> _Term:
     truths = list(map(_truth, terms))
     yes, no = (operator.and_, operator.or_) if every else (operator.or_, operator.and_)
 
-    def of(rows: Rows) -> _Truth:
+    def of(rows: RawRows) -> _Truth:
         return functools.reduce(
             lambda a, b: _Truth(yes(a.yes, b.yes), no(a.no, b.no)), (truth(rows) for truth in truths)
         )
@@ -257,6 +257,6 @@ def _joined(every: bool, terms: list[_Term]) -> _Term:
     return _Term("truth", of)
 
 
-def _quietly(function: Callable[[Rows], Any], rows: Rows) -> Any:
+def _quietly(function: Callable[[RawRows], Any], rows: RawRows) -> Any:
     with np.errstate(all="ignore"):
         return function(rows)

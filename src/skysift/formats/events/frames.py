@@ -19,33 +19,33 @@ _EQUATORIAL = {"ICRS": "icrs", "FK5": "fk5", "FK4": "fk4", "FK4-NO-E": "fk4noete
 
 
 @dataclass(frozen=True)
-class Frame:
+class CelestialFrame:
     name: str  # astropy's
     equinox: str | None = None
 
     @staticmethod
-    def of(wcs: WCS, label: str) -> "Frame":
+    def of(wcs: WCS, label: str) -> "CelestialFrame":
         wcs.wcs.set()
         axis, system, year = wcs.wcs.lngtyp, wcs.wcs.radesys, wcs.wcs.equinox
         equinox = f"{'B' if system.startswith('FK4') else 'J'}{year}" if np.isfinite(year) else None
         if axis == "GLON":
-            return Frame("galactic")
+            return CelestialFrame("galactic")
         if axis == "ELON":
-            return Frame("barycentricmeanecliptic", equinox)
+            return CelestialFrame("barycentricmeanecliptic", equinox)
         if axis == "RA" and system in _EQUATORIAL:
-            return Frame(_EQUATORIAL[system], equinox)
+            return CelestialFrame(_EQUATORIAL[system], equinox)
         raise InputError(
             f"{label} is in the frame {f'{axis} {system}'.strip()}, but events are binned in ICRS, FK5, FK4, "
             "Galactic or ecliptic coordinates. Convert it to one of those."
         )
 
     @staticmethod
-    def of_grid(geometry: Geometry, label: str = "The grid") -> "Frame":
+    def of_grid(geometry: Geometry, label: str = "The grid") -> "CelestialFrame":
         if isinstance(geometry, HealpixGeometry):
-            return Frame(str(geometry.frame_name))
-        return Frame.of(geometry.parent_wcs(), label)
+            return CelestialFrame(str(geometry.frame_name))
+        return CelestialFrame.of(geometry.parent_wcs(), label)
 
-    def convert(self, lon: Floats, lat: Floats, target: "Frame") -> tuple[Floats, Floats]:
+    def convert(self, lon: Floats, lat: Floats, target: "CelestialFrame") -> tuple[Floats, Floats]:
         """Degrees in another frame, by astropy."""
         if self == target:
             return lon, lat
@@ -58,7 +58,7 @@ class Frame:
 
 
 @functools.cache
-def rotation(source: Frame, target: Frame) -> Floats | None:
+def rotation(source: CelestialFrame, target: CelestialFrame) -> Floats | None:
     """The matrix that does what astropy does. None for FK4, whose aberration terms are no rotation."""
     if source == target:
         return np.eye(3)

@@ -7,11 +7,11 @@ from dataclasses import dataclass
 import numpy as np
 
 from skysift.errors import InputError
-from skysift.formats.events.channels import Mission, Ranges, subspace_columns, subspace_ranges
-from skysift.formats.events.clocks import Clock, is_barycentred
 from skysift.formats.events.intervals import Lookup, covered
-from skysift.formats.events.tables import Column, Rows, Table
-from skysift.formats.hdus import Hdu, find_hdu, listing
+from skysift.formats.fits.channels import Mission, Ranges, subspace_columns, subspace_ranges
+from skysift.formats.fits.clocks import Clock, is_barycentred
+from skysift.formats.fits.hdus import Hdu, find_hdu, listing
+from skysift.formats.fits.tables import EventColumn, RawRows, Table
 from skysift.kernels.types import Floats
 
 _CHIP_COLUMNS = ("CCD_ID", "CCDNR", "TM_NR")  # Chandra, XMM-Newton, eROSITA
@@ -109,7 +109,7 @@ class TimeCut:
             for chips, spans in by_chips.items()
         ]
 
-    def __call__(self, rows: Rows) -> np.ndarray:
+    def __call__(self, rows: RawRows) -> np.ndarray:
         times, good = rows.floats(self._time), np.zeros(rows.size, bool)
         for chips, lookup in self._parts:
             chosen: np.ndarray | slice = slice(None)
@@ -143,7 +143,7 @@ def _overlap(spans: list[tuple[Floats, Floats]], depth: int) -> tuple[Floats, Fl
     return covered(low, high, depth)
 
 
-def _time(table: Table) -> Column:
+def _time(table: Table) -> EventColumn:
     return table.need("TIME", "--gti")
 
 

@@ -13,21 +13,21 @@ import xarray as xr
 from astropy.coordinates import Angle, SkyCoord
 from astropy.wcs import PRJ_CODES
 
-from skysift.blocks.source import Source
+from skysift.config.options import PathLike, items
+from skysift.cube.contents import Contents
 from skysift.errors import InputError, OptionError
-from skysift.formats.axes import Axis
-from skysift.formats.events.channels import ChannelSelection
-from skysift.formats.events.frames import Frame
-from skysift.formats.files import Scratch
-from skysift.formats.maps import MapGrid, MapReader
+from skysift.formats.events.frames import CelestialFrame
+from skysift.formats.fits.axes import Axis
+from skysift.formats.fits.channels import ChannelSelection
+from skysift.formats.maps.reader import MapGrid, MapReader
 from skysift.formats.naming import expand
-from skysift.options import PathLike, items
 from skysift.schema import LEADING, PLURAL
 from skysift.sky.geometry import geometry_of
 from skysift.sky.healpix import HealpixGeometry, check_nside, disc
 from skysift.sky.image import ImageGeometry, plain_wcs
 from skysift.store.folder import Folder
 from skysift.store.locations import folder_at
+from skysift.store.scratch import Scratch
 from skysift.store.versions import is_store, product_file
 from skysift.wording import show_sizes
 
@@ -155,7 +155,7 @@ def grid_like(like: xr.Dataset | PathLike, frame: str | None) -> Like:
     elif not isinstance(like, xr.Dataset) and (exported := product_file(folder_at(like))):
         found = _of_file(exported.path, frame)
     else:
-        source = Source.of(like)
+        source = Contents.of(like)
         found = Like(_of_cube(source), source.origins)
     return found._replace(layout=_in_frame(found.layout, frame))
 
@@ -170,13 +170,13 @@ def _in_frame(layout: MapGrid, frame: str | None) -> MapGrid:
         return dataclasses.replace(layout, geometry=dataclasses.replace(geometry, frame_name=frame))
     if not geometry.on_sky:
         raise _not_on_sky(layout.label)
-    own = Frame.of_grid(geometry, layout.label).name
+    own = CelestialFrame.of_grid(geometry, layout.label).name
     if frame not in (None, own.replace("fk5", "icrs")):
         raise OptionError(f"{layout.label} is in the frame {own}, but --frame says {frame}. Drop the option.")
     return layout
 
 
-def _of_cube(source: Source) -> MapGrid:
+def _of_cube(source: Contents) -> MapGrid:
     coords = source.coords
     if (geometry := geometry_of(coords)) is None:
         raise _not_on_sky(source.label)

@@ -34,21 +34,23 @@ class Lookup:
 
 
 @dataclass(frozen=True)
-class Bins:
-    """Bins may overlap, and an event then counts in each. A layer holds bins that do not."""
+class OverlappingBins:
+    """An event counts in each bin that holds it. A layer holds bins that do not overlap."""
 
     layers: list[Lookup]
     union: Lookup
 
     @staticmethod
-    def of(low: Floats, high: Floats, shares: Floats) -> "Bins":
+    def of(low: Floats, high: Floats, shares: Floats) -> "OverlappingBins":
         order = np.argsort(low, kind="stable")
         low, high, shares = low[order], high[order], shares[order]
         # Edges that meet may differ by the rounding of float32.
         slack = np.minimum(1e-4 * (high - low), 3e-7 * np.abs(high))
         high = np.append(np.where(np.abs(low[1:] - high[:-1]) <= slack[:-1], low[1:], high[:-1]), high[-1])
         layers: list[Any] = [slice(None)] if (high[:-1] <= low[1:]).all() else _layers(low, high)
-        return Bins([Lookup.of(low[i], high[i], shares[i]) for i in layers], Lookup.of(*covered(low, high)))
+        return OverlappingBins(
+            [Lookup.of(low[i], high[i], shares[i]) for i in layers], Lookup.of(*covered(low, high))
+        )
 
     def add(self, values: Floats, voxels: list[Floats]) -> tuple[list[Floats], int]:
         """The voxel numbers of the same events in each layer, and how many events are in no bin."""

@@ -7,7 +7,7 @@ import astropy.units as u
 import astropy_healpix
 import numpy as np
 
-from skysift.formats.events.frames import Frame, plain_projection, rotation, to_native, to_plane
+from skysift.formats.events.frames import CelestialFrame, plain_projection, rotation, to_native, to_plane
 from skysift.formats.events.positions import Positions
 from skysift.kernels import projections
 from skysift.kernels.types import Floats
@@ -21,7 +21,7 @@ _EDGE_PIXELS, _EDGE_RADIANS = 1e-7, 1e-13  # the kernels and wcslib agree far be
 class Locator(ABC):
     """Gives positions along the grid's sky dimensions, with pixel edges at whole numbers."""
 
-    def __init__(self, source: Positions, frame: Frame, native: Floats | None) -> None:
+    def __init__(self, source: Positions, frame: CelestialFrame, native: Floats | None) -> None:
         """`native` turns the grid's frame to the sphere that the kernels want; None if they cannot serve."""
         self._source, self._frame, self._native = source, frame, native
         self._turn = rotation(source.frame, frame)
@@ -72,14 +72,16 @@ class Locator(ABC):
 def locator(source: Positions, geometry: Geometry) -> Locator:
     """One for each thread, since it holds a WCS."""
     return (
-        _OnHealpix(source, geometry) if isinstance(geometry, HealpixGeometry) else _OnImage(source, geometry)
+        _OnHealpix(source, geometry)
+        if isinstance(geometry, HealpixGeometry)
+        else _ImageLocator(source, geometry)
     )
 
 
-class _OnImage(Locator):
+class _ImageLocator(Locator):
     def __init__(self, source: Positions, geometry: ImageGeometry) -> None:
         self._wcs, self._edges, self._sizes = geometry.wcs(), geometry.edges(), geometry.sizes
-        frame, code = Frame.of(self._wcs, "The grid"), plain_projection(self._wcs)
+        frame, code = CelestialFrame.of(self._wcs, "The grid"), plain_projection(self._wcs)
         super().__init__(source, frame, to_native(self._wcs) if code in projections.PROJECTIONS else None)
         if code in projections.PROJECTIONS:
             self._kind = projections.PROJECTIONS.index(code)
@@ -116,7 +118,7 @@ class _OnImage(Locator):
 
 class _OnHealpix(Locator):
     def __init__(self, source: Positions, geometry: HealpixGeometry) -> None:
-        super().__init__(source, Frame.of_grid(geometry), np.eye(3))
+        super().__init__(source, CelestialFrame.of_grid(geometry), np.eye(3))
         self._nside, self._geometry = geometry.nside, geometry
 
     def _by_kernel(self, *vectors: Floats) -> tuple[list[Any], Floats]:

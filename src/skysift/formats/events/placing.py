@@ -10,18 +10,18 @@ from typing import Any
 import numpy as np
 
 from skysift.errors import InputError
-from skysift.formats.axes import DAY, Axis
-from skysift.formats.events.channels import ChannelSelection
-from skysift.formats.events.clocks import Clock, epoch_edges, is_barycentred
 from skysift.formats.events.energies import EnergyColumn, band_edges, channel_edges
 from skysift.formats.events.expressions import Expression
-from skysift.formats.events.frames import Frame
+from skysift.formats.events.frames import CelestialFrame
 from skysift.formats.events.good_times import GoodTimes, TimeCut, check_same_place, own_time_cuts
-from skysift.formats.events.intervals import Bins
+from skysift.formats.events.intervals import OverlappingBins
 from skysift.formats.events.locating import locator
 from skysift.formats.events.positions import Positions, SkyColumns
-from skysift.formats.events.tables import Rows, Table
 from skysift.formats.events.voxel_lists import Numbering
+from skysift.formats.fits.axes import DAY, Axis
+from skysift.formats.fits.channels import ChannelSelection
+from skysift.formats.fits.clocks import Clock, epoch_edges, is_barycentred
+from skysift.formats.fits.tables import RawRows, Table
 from skysift.kernels.types import Floats
 from skysift.sky.geometry import Geometry
 
@@ -56,32 +56,34 @@ class Placer:
     def __init__(self, table: Table, rules: Rules, numbering: Numbering) -> None:
         self._numbering, self._sky_dims = numbering, list(rules.geometry.sizes)
         self._positions = Positions(
-            table, rules.sky_columns, Frame.of_grid(rules.geometry).name == "galactic"
+            table, rules.sky_columns, CelestialFrame.of_grid(rules.geometry).name == "galactic"
         )
         self._locate = locator(self._positions, rules.geometry)
-        self._cuts: list[tuple[str, Callable[[Rows], Any]]] = [(c.text, c.test(table)) for c in rules.where]
+        self._cuts: list[tuple[str, Callable[[RawRows], Any]]] = [
+            (c.text, c.test(table)) for c in rules.where
+        ]
         self._table, self._uses_times = table, bool(rules.epochs or rules.good_times)
         self._own = own_time_cuts(table, rules.own_good_times)
         self._cuts += [(GTI, cut) for cut in self._own]
         if rules.good_times:
             check_same_place(table, rules.good_times)
             self._cuts.append((GTI, TimeCut(table, rules.good_times)))
-        self._axes: list[tuple[str, Callable[[Rows], Floats], Bins]] = []
+        self._axes: list[tuple[str, Callable[[RawRows], Floats], OverlappingBins]] = []
         self.clock = self.place = ""  # what must be the same in all files
         if rules.epochs:
             time = table.need("TIME", "binning in time")
-            bins = Bins.of(*epoch_edges(table, time, rules.epochs), numbering.shares("time"))
-            self._axes.append(("time", partial(Rows.floats, column=time), bins))
+            bins = OverlappingBins.of(*epoch_edges(table, time, rules.epochs), numbering.shares("time"))
+            self._axes.append(("time", partial(RawRows.floats, column=time), bins))
             if rules.epochs.units != "MJD":
                 self.clock = Clock.of(table, time).origin()
             if (barycentred := is_barycentred(table)) is not None and _has_short_epochs(rules.epochs):
                 self.place = "barycentre" if barycentred else "telescope"
         if rules.channels and (selected := channel_edges(table, rules.channels)):
             channels, low, high = selected
-            self._axes.append(("energy", channels, Bins.of(low, high, np.zeros(len(low)))))
+            self._axes.append(("energy", channels, OverlappingBins.of(low, high, np.zeros(len(low)))))
         elif rules.bands:
             energies, low, high = band_edges(table, rules.energy_column, rules.bands)
-            self._axes.append(("energy", energies, Bins.of(low, high, numbering.shares("energy"))))
+            self._axes.append(("energy", energies, OverlappingBins.of(low, high, numbering.shares("energy"))))
 
     @property
     def lacks_good_time(self) -> bool:
@@ -97,7 +99,7 @@ class Placer:
         for cut in own:
             cut.check_meets_events()
 
-    def voxels(self, rows: Rows, tally: Counter[str]) -> list[Floats]:
+    def voxels(self, rows: RawRows, tally: Counter[str]) -> list[Floats]:
         """Numbers with NaN for events that are out; several arrays if bins overlap.
 
         An event is tallied once, under the first cut or reason that takes it out.

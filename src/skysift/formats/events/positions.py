@@ -9,12 +9,12 @@ import astropy.units as u
 import numpy as np
 from astropy.io import fits
 
+from skysift.config.options import items
 from skysift.errors import InputError
-from skysift.formats.events.frames import Frame, plain_projection, to_native, to_plane
-from skysift.formats.events.tables import Column, Rows, Table
-from skysift.formats.sky_headers import image_geometry
+from skysift.formats.events.frames import CelestialFrame, plain_projection, to_native, to_plane
+from skysift.formats.fits.tables import EventColumn, RawRows, Table
+from skysift.formats.maps.sky_headers import image_geometry
 from skysift.kernels.types import Floats
-from skysift.options import items
 from skysift.sky.healpix import frame_name
 from skysift.sky.image import SKY_AXES
 from skysift.sky.sphere import to_lonlat
@@ -75,14 +75,14 @@ class Positions:
             stated["RADESYS"] = "FK5"
         cards = fits.Header({key: value for key, value in (stated | header).items() if value is not None})
         self._wcs = image_geometry(dataclasses.replace(table.hdu, header=cards), (1, 2), (1, 1)).parent_wcs()
-        self.frame = Frame.of(self._wcs, str(table))
+        self.frame = CelestialFrame.of(self._wcs, str(table))
         # For pixels of a TAN projection, the matrix from (x, y, 1) to a vector in the frame.
         self.tangent: Floats | None = None
         if self._in_pixels and plain_projection(self._wcs) == "TAN":
             native = np.array([[0, -1, 0], [1, 0, 0], [0, 0, 1]]) @ to_plane(self._wcs)
             self.tangent = to_native(self._wcs).T @ native @ np.array([[1, 0, -1], [0, 1, -1], [0, 0, 1]])
 
-    def read(self, rows: Rows) -> tuple[Floats, Floats, Any]:
+    def read(self, rows: RawRows) -> tuple[Floats, Floats, Any]:
         """Degrees, or pixels from 1, and which are known. Blanks and angles such as -999 are not."""
         a, b = map(rows.floats, self._columns)
         if self._in_pixels:
@@ -99,7 +99,7 @@ class Positions:
         return to_lonlat(self._wcs, a, b, 1) if self._in_pixels else (a, b)
 
 
-def _columns(table: Table, given: SkyColumns | None, galactic_grid: bool) -> list[Column]:
+def _columns(table: Table, given: SkyColumns | None, galactic_grid: bool) -> list[EventColumn]:
     if given:
         return [table.need(name, "--sky-columns", exact=True) for name in given.names]
     names = [name.upper() for name in table.hdu.columns]
@@ -124,7 +124,7 @@ def _keyword(table: Table, number: int, stem: str) -> Any:
     return table.hdu.get(f"T{stem}{number}", *([f"REF{name}{stem}"] if name in ("X", "Y") else []))
 
 
-def _column_wcs(table: Table, columns: list[Column]) -> dict[str, Any] | None:
+def _column_wcs(table: Table, columns: list[EventColumn]) -> dict[str, Any] | None:
     """The keywords of pixel columns, as those of an image (FITS standard 4.0, table 22)."""
     axes = {column.number: axis for axis, column in enumerate(columns, 1)}
     if not all(_SKY_AXIS.match(str(_keyword(table, n, "CTYP"))) for n in axes):
@@ -156,7 +156,7 @@ def _column_wcs(table: Table, columns: list[Column]) -> dict[str, Any] | None:
     return header
 
 
-def _axes_of_angles(table: Table, columns: list[Column], given: SkyColumns | None) -> dict[str, Any]:
+def _axes_of_angles(table: Table, columns: list[EventColumn], given: SkyColumns | None) -> dict[str, Any]:
     names = columns[0].name.upper(), columns[1].name.upper()
     frame = (given and given.frame) or _ANGLES.get(names)
     if frame is None and names[0].startswith("RA") and names[1].startswith("DE"):
@@ -169,7 +169,7 @@ def _axes_of_angles(table: Table, columns: list[Column], given: SkyColumns | Non
     return {f"CTYPE{i}": f"{axis}-CAR" for i, axis in enumerate(SKY_AXES[frame], 1)}
 
 
-def _degrees(table: Table, columns: list[Column], given: SkyColumns | None) -> list[float]:
+def _degrees(table: Table, columns: list[EventColumn], given: SkyColumns | None) -> list[float]:
     """The size of each column's unit. Without one it is degrees, unless the values could be radians."""
     units = [(given and given.unit) or column.unit or "" for column in columns]
     way = f"Say which, as in --sky-columns {columns[0].name},{columns[1].name},deg (or rad)."

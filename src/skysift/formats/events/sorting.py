@@ -14,30 +14,32 @@ from typing import Any
 
 import numpy as np
 
-from skysift.blocks.grid import Block, Grid
-from skysift.blocks.passes import Maps, Pass, Summary
-from skysift.blocks.scheduling import execute
-from skysift.blocks.tasks import Sink
+from skysift.engine.grid import Block, Grid
+from skysift.engine.passes import BlockOutput, Pass, PassResult, Summary
+from skysift.engine.scheduling import execute
+from skysift.engine.tasks import Maps, Sink
 from skysift.errors import InputError
 from skysift.formats.events.placing import Placer, Rules
-from skysift.formats.events.tables import BATCH, event_table
 from skysift.formats.events.voxel_lists import ListFolder
-from skysift.formats.files import FITS_START, InputFile, Scratch
-from skysift.formats.hdus import read_hdus
+from skysift.formats.files import FITS_START, InputFile
+from skysift.formats.fits.hdus import read_hdus
+from skysift.formats.fits.tables import BATCH, event_table
 from skysift.formats.naming import Src
 from skysift.kernels.voxels import pack
-from skysift.store.arrays import Array, Cache, Region
+from skysift.store.arrays import Cache, WholeFile
 from skysift.store.checksum import digest, is_sealed, seal_json, unseal_json
+from skysift.store.folder import Folder
 from skysift.store.local_folder import LocalFolder
 from skysift.store.locations import folder_at
+from skysift.store.scratch import Scratch
 
 LIST_LENGTH = 1 << 22
 SMALLEST_PART, LARGEST_PART = 48 << 20, 384 << 20  # bytes of a file that one block reads
 _HEADERS = threading.Lock()  # reading them changes the warning filters, which threads share
 
 
-class ListedFile(Array):
-    """An input as a job knows it: where it is and whether it has changed. Only a task opens it."""
+class ListedFile(WholeFile):
+    """An event list, which only a task opens."""
 
     def __init__(self, src: Src) -> None:
         self.hdu, self.location = src.hdu, folder_at(src.path)
@@ -46,9 +48,6 @@ class ListedFile(Array):
 
     def identity(self) -> str:
         return f"{self.hdu} {folder_at(self.path).own_stamp()}"
-
-    def read(self, region: Region, cache: Cache) -> Any:
-        raise TypeError(f"{self.label} is a table, which has no regions")
 
     def check_current(self) -> None:
         if self.identity() != self.listed:
@@ -77,7 +76,7 @@ class _Part:
     name: str
 
 
-def sort_events(files: Sequence[ListedFile], rules: Rules, lists: ListFolder, output: str | None) -> Summary:
+def sort_events(files: Sequence[ListedFile], rules: Rules, lists: ListFolder, area: Folder | None) -> Summary:
     """Make the lists that are not there yet.
 
     Gives `tally`, `lists` with their blocks, a file for each of the `clocks` and `places` that times refer
@@ -90,10 +89,10 @@ def sort_events(files: Sequence[ListedFile], rules: Rules, lists: ListFolder, ou
         for count in [file.parts()]
         for number in range(count)
     ]
-    step = _Sort(Grid(("part",), (len(parts),), (1,), (1,)), parts, rules, lists, output)
+    sorting = _Sort(Grid(("part",), (len(parts),), (1,), (1,)), parts, rules, lists, area)
     lists.begin()
     try:
-        found = execute(step, _Records(step), "bin: events")
+        found = execute(sorting, _Records(sorting), "bin: events").summary
     except InputError:
         lists.discard_if_empty()  # the lists of sound files serve the run after the bad one is mended
         raise
@@ -104,18 +103,19 @@ def sort_events(files: Sequence[ListedFile], rules: Rules, lists: ListFolder, ou
 
 @dataclass(frozen=True, eq=False)
 class _Sort(Pass):
+    grid: Grid
     parts: list[_Part]
     rules: Rules
     lists: ListFolder
-    output: str | None  # beside which compressed files are unpacked
+    area: Folder | None  # in which compressed files are unpacked
 
     nanoseconds = 3e8
     working_bytes = 16 * LIST_LENGTH + (32 << 20)
 
-    def run(self, block: Block, cache: Cache, out: Maps) -> Summary:
+    def run(self, block: Block, cache: Cache, out: BlockOutput) -> Summary:
         part, tally = self.parts[block.index[0]], Counter[str]()
         part.file.check_current()
-        with contextlib.closing(Scratch(self.output)) as scratch:
+        with contextlib.closing(Scratch(self.area)) as scratch:
             file = InputFile.open(part.file.path, scratch)
             with _HEADERS:
                 table = event_table(read_hdus(file), part.file.hdu)
@@ -161,20 +161,18 @@ class _Sort(Pass):
 class _Records(Sink):
     """A part is done once its record is there, which is written after its lists."""
 
-    def __init__(self, step: _Sort) -> None:
-        self._parts, self._lists = step.parts, step.lists
+    def __init__(self, sorting: _Sort) -> None:
+        self._parts, self._lists = sorting.parts, sorting.lists
 
     def check(self) -> None:
         self._lists.check()
 
-    def recall(self, block: Block, stamps: Any) -> Summary | None:
+    def recall(self, block: Block, stamps: Any) -> PassResult | None:
         folder = self._lists.folder
         summary = unseal_json(folder.read(self._parts[block.index[0]].name))
-        return (
-            summary
-            if summary and all(is_sealed(folder.read(name) or b"") for name in summary["lists"])
-            else None
-        )
+        if summary and all(is_sealed(folder.read(name) or b"") for name in summary["lists"]):
+            return PassResult(summary, reused=1)
+        return None
 
-    def keep(self, block: Block, stamps: Any, maps: Maps, summary: Summary) -> None:
-        self._lists.folder.write(self._parts[block.index[0]].name, seal_json(summary))
+    def keep(self, block: Block, stamps: Any, maps: Maps, result: PassResult) -> None:
+        self._lists.folder.write(self._parts[block.index[0]].name, seal_json(result.summary))

@@ -13,15 +13,15 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from skysift.blocks.grid import Grid
+from skysift.engine.grid import Grid
 from skysift.errors import DamageError
-from skysift.formats.files import Scratch
 from skysift.kernels.types import Floats
 from skysift.kernels.voxels import add_axis, count_voxels
 from skysift.store.arrays import Cache, ChunkedArray, regular_edges
 from skysift.store.checksum import digest, trailer
 from skysift.store.folder import Folder
 from skysift.store.layout import Index
+from skysift.store.scratch import Scratch
 
 _START = np.dtype("<u4")
 _MARK = "begun"
@@ -137,6 +137,9 @@ class Counts(ChunkedArray):
 
     def stamp(self, index: Index) -> tuple[str, str | None]:
         return "events", digest([self._names[i] for i in self._reaching(index)[1]])
+
+    def identity(self) -> str:
+        return digest(self._lists.folder.path, self.signature, self._names)
 
     @cached_property
     def signature(self) -> str:

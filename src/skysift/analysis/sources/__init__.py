@@ -1,0 +1,1 @@
+"""Point sources: the TS map, and the search that lists them."""

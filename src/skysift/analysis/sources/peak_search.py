@@ -1,0 +1,85 @@
+"""Find a block's peaks among the pixels above a threshold, and refine their positions."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from skysift.engine.cube_passes import CubePass
+from skysift.engine.grid import Block
+from skysift.engine.passes import Rows
+from skysift.kernels.peaks import SUPPORT, centroids, highest_within
+from skysift.kernels.pixels import Pixels
+from skysift.kernels.types import Floats
+from skysift.schema import place_in
+from skysift.sky.geometry import Geometry
+from skysift.sky.lengths import Length
+from skysift.sky.neighbours.base import TOLERANCE
+from skysift.sky.scales import in_degrees, pixel_degrees
+from skysift.sky.sphere import chord
+
+
+def by_pixels(pass_: CubePass) -> bool:
+    return bool(pass_.nearby and pass_.nearby.halo and pass_.nearby.halo.in_pixels)
+
+
+def at_least(size: Length, pixels: float, geometry: Geometry) -> Length:
+    return Length(
+        max(size.value, pixels if size.in_pixels else in_degrees(Length(pixels, True), geometry)),
+        size.in_pixels,
+    )
+
+
+@dataclass(frozen=True)
+class PeakSearch:
+    separation: Length
+    sigma: Length  # of the window in which a position is refined
+    pixel_degrees: float
+
+    @staticmethod
+    def of(geometry: Geometry, separation: Length, sigma: Length) -> "PeakSearch":
+        if not separation.in_pixels:
+            in_degrees(separation, geometry)  # which refuses a cube with no sky
+        return PeakSearch(separation, at_least(sigma, 1, geometry), pixel_degrees(geometry) or 1.0)
+
+    def size(self, size: Length, in_pixels: bool) -> float:
+        return size.value * self.pixel_degrees ** (size.in_pixels - in_pixels)
+
+    @property
+    def halo(self) -> Length:
+        unit = self.separation.in_pixels
+        return Length(max(self.separation.value, SUPPORT * self.size(self.sigma, unit)) * TOLERANCE, unit)
+
+    def rows(
+        self,
+        pass_: CubePass,
+        block: Block,
+        plane: tuple[int, ...],
+        pixels: Pixels,
+        heights: Floats,
+        columns: dict[str, Floats],
+    ) -> Rows:
+        """The block's sources in one plane. `heights` is NaN at the targets below the threshold."""
+        around, in_pixels = pass_.surroundings(block), by_pixels(pass_)
+        above = np.flatnonzero(heights == heights)
+        if not above.size:
+            return {}
+        places = around.at_targets(np.arange(pixels.counts.size).reshape(pixels.counts.shape)).ravel()[above]
+        positions, numbers = around.positions(places, in_pixels), around.pixels(places)
+        separation, sigma = (self.size(size, in_pixels) for size in (self.separation * TOLERANCE, self.sigma))
+        # In float32, blocks that add in another order still agree on which pixel is higher.
+        with np.errstate(over="ignore"):
+            rounded = heights.ravel()[above].astype(np.float32)
+        peaks = highest_within(positions, rounded, numbers, separation if in_pixels else chord(separation))
+        peaks = peaks[
+            np.isin(above[peaks], around.own(np.arange(heights.size).reshape(heights.shape)), kind="table")
+        ]
+        if not peaks.size:
+            return {}
+        near = around.around(places[peaks])
+        counts, model = (values.ravel()[near] for values in (pixels.counts, pixels.model))
+        width = sigma if in_pixels else chord(SUPPORT * min(sigma, 30)) / SUPPORT  # to end within the halo
+        refined, errors = centroids(positions[peaks], around.positions(near, in_pixels), counts, model, width)
+        found = {"pixel": numbers[peaks], "position": refined, "error": errors}
+        found |= {dim: np.full(len(peaks), i) for dim, i in place_in(block.region, plane).items()}
+        found |= {name: values.ravel()[above[peaks]] for name, values in columns.items()}
+        return found

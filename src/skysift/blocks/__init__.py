@@ -1,1 +1,0 @@
-"""The block grid, passes, and the drivers that run them."""

@@ -1,0 +1,1 @@
+"""Options, declared once, and YAML files of settings."""

@@ -1,0 +1,1 @@
+"""A cube as the engine reads it: opened, selected and summed."""

@@ -1,0 +1,285 @@
+"""A cube as a pass sees it: chosen bands and variables, one mask, and sums already taken."""
+
+import contextlib
+import itertools
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import xarray as xr
+from numpy.typing import NDArray
+
+from skysift import schema
+from skysift.config.options import Bands
+from skysift.cube.arrays import GATES, Broadcast, ModelError, Scalar, Usable, on_bands
+from skysift.cube.contents import Contents, CubeLike, check_structure, missing_variable
+from skysift.kernels.pixels import BadPixel, Pixels
+from skysift.kernels.types import Floats
+from skysift.schema import Region, extent, place_in
+from skysift.sky.windows import Window
+from skysift.store.arrays import Array, Cache
+from skysift.store.folder import Folder
+
+if TYPE_CHECKING:
+    from skysift.sky.geometry import Geometry
+
+_SLAB_VOXELS = 1 << 21
+AVERAGED = ("psf_scale",)  # a sum over bands or epochs takes their mean
+
+
+@dataclass(frozen=True)
+class Cube:
+    """`contents` and `coords` serve the plan. Workers get neither, since they can be large."""
+
+    label: str
+    arrays: dict[str, Array]  # counts, model, perhaps mask and exposure, and any others that were selected
+    bands: tuple[int, ...] | None = None  # their numbers in the input
+    summed: tuple[str, ...] = ()
+    shares: tuple[float, ...] = (1.0,)  # of a source's photons in each band, which weight a sum's exposure
+    coords: xr.Dataset = field(default_factory=xr.Dataset)  # those that are left after the sums
+    contents: Contents = field(default_factory=lambda: Contents("", {}, xr.Dataset()))  # the whole input
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name not in ("coords", "contents")}
+
+    def __dask_tokenize__(self) -> Any:
+        return self.settings(), [array.__dask_tokenize__() for array in self.arrays.values()]
+
+    def settings(self) -> list[Any]:
+        """All that turns its arrays into pixels."""
+        return [list(self.arrays), self.bands, self.summed, self.shares if "energy" in self.summed else None]
+
+    @property
+    def origins(self) -> tuple[Folder, ...]:
+        return self.contents.origins
+
+    @property
+    def geometry(self) -> "Geometry":
+        """For work on neighbouring pixels. Refuses a cube that is neither an image nor a HEALPix map."""
+        from skysift.sky.scales import map_geometry  # astropy is slow to load
+
+        return map_geometry(self.label, self.coords, self.sizes)
+
+    @property
+    def all_sizes(self) -> dict[str, int]:
+        sizes = self.arrays["counts"].sizes
+        return {dim: sizes[dim] for dim in schema.in_order(sizes)}
+
+    @property
+    def sizes(self) -> dict[str, int]:
+        return {dim: size for dim, size in self.all_sizes.items() if dim not in self.summed}
+
+    @property
+    def totalled(self) -> tuple[str, ...]:
+        """The summed dimensions over which the model is a total already."""
+        return tuple(dim for dim in self.summed if dim not in self.arrays["model"].dims)
+
+    def on_bands(self, array: Array) -> Array:
+        """An array of the input, on the bands that were chosen."""
+        return on_bands(array, self.bands)
+
+    def with_arrays(self, arrays: Mapping[str, Array], summed: tuple[str, ...] | None = None) -> "Cube":
+        return replace(self, arrays=dict(arrays), summed=self.summed if summed is None else summed)
+
+    def without(self, exclusions: Sequence[Array]) -> "Cube":
+        """The same, but masked also where any of these is not 0."""
+        masks = [self.arrays["mask"]] if "mask" in self.arrays else []
+        mask = {"mask": Usable(masks, exclusions)} if exclusions else {}
+        return self.with_arrays({**self.arrays, **mask})
+
+    def pixels(self, region: Region, cache: Cache) -> Pixels:
+        """A region's pixels. A kernel checks them as it loads them, so use them under `refusing`."""
+        dims = tuple(dim for dim in self.summed if dim not in self.totalled)
+        if not dims:
+            return self._unsummed(region, cache)
+        shape = [region[dim].stop - region[dim].start for dim in self.sizes]
+        counts, model, used = np.zeros(shape), np.zeros(shape), np.zeros(shape, np.bool_)
+        for slab in self._slabs(region, dims):
+            with self.refusing(slab):
+                self._unsummed(slab, cache).add_to(counts, model, used)
+        return Pixels(counts, model, used)
+
+    def window(self, window: Window, cache: Cache) -> Pixels:
+        """Checked float64 pixels, with counts and model 0 where masked or outside."""
+        out = Pixels(np.zeros(window.shape), np.zeros(window.shape), np.zeros(window.shape, np.bool_))
+        for piece in window.pieces:
+            region = {dim: piece.source[dim] for dim in self.sizes}
+            with self.refusing(region):
+                self.pixels(region, cache).place(out, piece.target)
+        return out
+
+    def values(self, name: str, area: Region | Window, cache: Cache) -> Floats:
+        """Any variable, with 0 where it is blank or outside the cube.
+
+        A sum takes it from the voxels whose counts it takes. Exposures add over epochs, and are averaged
+        over bands with the weights `shares`. `psf_scale` is averaged over both.
+        """
+        if name not in self.arrays:
+            raise KeyError(f"{name} was not selected. Name it in select(cube, variables=[...]).")
+        if isinstance(area, Window):
+            values = np.zeros(area.shape)
+            for piece in area.pieces:
+                values[piece.target] = self.values(
+                    name, {dim: piece.source[dim] for dim in self.sizes}, cache
+                )
+            return values
+        if not self.summed:
+            return np.nan_to_num(self.read(name, area, cache).astype(np.float64), copy=False)
+        is_total = [dim for dim in self.totalled if name != "exposure" and dim not in self.arrays[name].dims]
+        dims = tuple(dim for dim in self.summed if dim not in is_total)
+        total, planes = np.zeros(extent(area)), np.zeros(extent(area) if name in AVERAGED else ())
+        for slab in self._slabs(area, dims):
+            values = self.read(name, slab, cache)
+            use = (values == values) & self._usable_planes(slab, cache)
+            if name == "exposure" and "energy" in dims:
+                shares = np.array(self.shares[slab["energy"]])
+                values = values * shares.reshape([-1 if dim == "energy" else 1 for dim in slab])
+            total += np.where(use, values, 0).reshape(-1, *total.shape).sum(axis=0)
+            if name in AVERAGED:
+                planes += use.reshape(-1, *total.shape).sum(axis=0)
+        return total / np.maximum(planes, 1) if name in AVERAGED else total
+
+    def _usable_planes(self, slab: Region, cache: Cache) -> NDArray[np.bool_]:
+        """Which voxels of a slab enter the sums."""
+        kept = {dim: part for dim, part in slab.items() if dim not in self.totalled}
+        with self.refusing(kept):
+            used = self._unsummed(kept, cache).cleaned()[2]
+        return np.expand_dims(used, [axis for axis, dim in enumerate(slab) if dim in self.totalled])
+
+    @contextlib.contextmanager
+    def refusing(self, region: Region) -> Iterator[None]:
+        """Report a bad pixel of this region by its place in the input."""
+        try:
+            yield
+        except BadPixel as bad:
+            found = place_in(region, bad.index)
+            if self.bands and "energy" in found:
+                found["energy"] = self.bands[found["energy"]]
+            place = {dim: found[dim] for dim in self.arrays[bad.variable].dims if dim in found}
+            raise schema.bad_value(self.label, bad.variable, place, bad.value) from None
+
+    def _unsummed(self, region: Region, cache: Cache) -> Pixels:
+        model = self.read("model", region, cache)
+        if not self.totalled:
+            return Pixels(self.read("counts", region, cache), model, self._use(region, cache))
+        # A total cannot be shared out, so a pixel that is masked in any plane is masked in the sum.
+        total, complete = np.zeros(model.shape), np.ones(model.shape, np.bool_)
+        for slab in self._slabs(region, self.totalled):
+            counts = self.read("counts", slab, cache)
+            with self.refusing(slab):
+                use = self._use(slab, cache)
+                use = np.broadcast_to(model == model, counts.shape) & (True if use is None else use)
+                counts, _, used = Pixels(counts, np.zeros(counts.shape, np.uint8), use).cleaned()
+            total += counts.reshape(-1, *model.shape).sum(axis=0)
+            complete &= used.reshape(-1, *model.shape).all(axis=0)
+        return Pixels(total, model, complete)
+
+    def _slabs(self, region: Region, dims: tuple[str, ...]) -> Iterator[Region]:
+        """A region extended over `dims`, which come first, in parts small enough to hold."""
+        counts = self.arrays["counts"]
+        room = max(_SLAB_VOXELS // math.prod(extent(region)), 1)
+        parts = []
+        for dim in reversed(dims):
+            size = counts.sizes[dim]
+            step = min(room, counts.chunks[counts.dims.index(dim)] if counts.chunks else size)
+            parts.append([slice(start, min(start + step, size)) for start in range(0, size, step)])
+            room = max(room // step, 1)
+        return (
+            {**dict(zip(dims, cut, strict=True)), **region} for cut in itertools.product(*reversed(parts))
+        )
+
+    def read(self, name: str, region: Region, cache: Cache) -> NDArray[Any]:
+        """A variable as it is stored, unchecked and unsummed, broadcast to a region."""
+        values = self.arrays[name].aligned(region, tuple(region), cache)
+        shape = extent(region)
+        return values if values.shape == shape else np.broadcast_to(values, shape)
+
+    def _use(self, region: Region, cache: Cache) -> NDArray[np.bool_] | None:
+        use = None
+        for name, gate in GATES.items():
+            if name in self.arrays:
+                allowed = gate(self.read(name, region, cache))
+                use = allowed if use is None else use & allowed
+        return use
+
+
+def select(
+    cube: CubeLike | Contents,
+    bands: Bands = None,
+    sum_bands: bool = False,
+    sum_time: bool = False,
+    *,
+    variables: Sequence[str] = (),
+    uncertainty: float | None = None,
+    index: float = 2.0,
+    needs_model: bool = True,
+) -> Cube:
+    """Check a cube, and choose what the passes read of it.
+
+    Parameters
+    ----------
+    cube, bands, sum_bands, sum_time
+        As an analysis is given them.
+    variables
+        Those to read besides counts, model, mask and exposure.
+    uncertainty
+        If given, also read the cube's `uncertainty`, with this share of the model added in quadrature.
+        The variable is left out where there is neither.
+    index
+        Of the power law that weights the bands' exposures in their sum.
+    needs_model
+        If false, the exposure or 1 stands in for a missing model, and a model is broadcast as it is.
+    """
+    contents = Contents.of(cube)
+    for name in ("counts", *variables):
+        if name not in contents.arrays:
+            raise missing_variable(contents, name)
+    check_structure(contents, variables)
+    names = ("counts", "model", "mask", "exposure", *variables)
+    arrays: dict[str, Array] = {name: contents.arrays[name] for name in names if name in contents.arrays}
+    if (model := contents.model()) is None and needs_model:
+        raise missing_variable(contents, "model")
+    arrays["model"] = model or arrays.get("exposure") or Scalar(1.0)
+    if not needs_model:
+        arrays["model"] = Broadcast(arrays["model"], arrays["counts"].sizes)
+    if uncertainty:
+        arrays["uncertainty"] = ModelError(arrays["model"], uncertainty, contents.arrays.get("uncertainty"))
+    elif uncertainty is not None and "uncertainty" in contents.arrays:
+        arrays["uncertainty"] = contents.arrays["uncertainty"]
+    sizes = arrays["counts"].sizes
+    coords = contents.coords.drop_dims([dim for dim in contents.coords.dims if dim not in sizes])
+    wanted = {"time": sum_time, "energy": sum_bands}
+    summed = tuple(dim for dim in schema.LEADING if wanted[dim] and dim in sizes)
+    chosen = None if bands is None else contents.band_numbers(bands)
+    for dim in schema.LEADING:
+        if sizes.get(dim, 1) > 1 and dim not in arrays["model"].dims:
+            in_part = dim == "energy" and chosen is not None and len(chosen) < sizes[dim]
+            if in_part or dim not in summed:
+                raise schema.ambiguous_model(contents.label, dim)
+    if chosen is not None:
+        arrays = {name: on_bands(array, chosen) for name, array in arrays.items()}
+        coords = coords.isel(energy=list(chosen), missing_dims="ignore")
+    for dim in summed:
+        schema.check_disjoint(contents.label, coords, dim)
+    count = arrays["counts"].sizes.get("energy", 1)
+    shares = power_law_shares(coords, count, index) or (1 / count,) * count
+    return Cube(
+        contents.label, arrays, chosen, summed, shares, schema.summed_coords(coords, summed), contents
+    )
+
+
+def power_law_shares(coords: xr.Dataset, bands: int, index: float) -> tuple[float, ...] | None:
+    """The share of the photons of E^-index in each band. None unless the bands have energies above 0."""
+    if bands == 1:
+        return (1.0,)
+    if not schema.has_edges(coords, "energy"):
+        return None
+    low, high = (coords[f"energy_{end}"].values.astype(np.float64) for end in ("min", "max"))
+    if not ((low > 0) & (high > low) & np.isfinite(high)).all():
+        return None
+    width = np.log(high / low)
+    integral = np.expm1((1 - index) * width) / (1 - index) if index != 1 else width
+    photons = (low / low.min()) ** (1 - index) * integral
+    return tuple((photons / photons.sum()).tolist())

@@ -1,0 +1,1 @@
+"""Cubes and results as FITS."""

@@ -1,0 +1,1 @@
+"""Maps as instruments write them: FITS images and cubes, HEALPix tables, .npy arrays and PSFs."""

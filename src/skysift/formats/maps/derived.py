@@ -1,0 +1,108 @@
+"""Arrays that ingest makes of others: stacked, scaled, interpolated, or turned into a mask."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from skysift.cube.arrays import Derived
+from skysift.engine.grid import tiled_grid
+from skysift.schema import Region, in_order
+from skysift.sky.image import ImageGeometry
+from skysift.store.arrays import Array, Cache, ChunkedArray, regular_edges
+from skysift.store.checksum import digest
+from skysift.store.layout import Index
+
+
+class Squeezed(Derived):
+    """Without a dimension of length 1."""
+
+    def __init__(self, array: Array, dim: str) -> None:
+        super().__init__([array], {d: size for d, size in array.sizes.items() if d != dim}, array.dtype)
+        self._dim = dim
+
+    def parts(self, region: Region) -> Iterator[tuple[Array, Region]]:
+        yield self.inputs[0], {**region, self._dim: slice(0, 1)}
+
+    def read(self, region: Region, cache: Cache) -> NDArray[Any]:
+        ((array, part),) = self.parts(region)
+        return array.read(part, cache).squeeze(array.dims.index(self._dim))
+
+
+class Stacked(Derived):
+    """Arrays one after another along a dimension, which is new to those that lack it."""
+
+    def __init__(self, arrays: Sequence[Array], dim: str) -> None:
+        self._dim, self._ends = dim, np.cumsum([array.sizes.get(dim, 1) for array in arrays]).tolist()
+        sizes = {**arrays[0].sizes, dim: self._ends[-1]}
+        super().__init__(
+            arrays, {d: sizes[d] for d in in_order(sizes)}, np.result_type(*{a.dtype for a in arrays})
+        )
+
+    def parts(self, region: Region) -> Iterator[tuple[Array, Region]]:
+        wanted = region.get(self._dim) or slice(0, self._ends[-1])
+        first, last = np.searchsorted(self._ends, [wanted.start, wanted.stop - 1], side="right")
+        for i in range(first, last + 1):
+            start = self._ends[i - 1] if i else 0
+            span = slice(max(wanted.start, start) - start, min(wanted.stop, self._ends[i]) - start)
+            yield self.inputs[i], {**region, self._dim: span}
+
+    def conversion(self) -> dict[str, Any]:
+        return {"dims": self.dims, "along": self._dim, "dtype": self.dtype}  # a later file changes no plane
+
+    def read(self, region: Region, cache: Cache) -> NDArray[Any]:
+        parts = [array.aligned(part, self.dims, cache) for array, part in self.parts(region)]
+        return parts[0] if len(parts) == 1 else np.concatenate(parts, self.dims.index(self._dim))
+
+
+class Scaled(Derived):
+    """Multiplied by a factor, as into another unit."""
+
+    def __init__(self, array: Array, factor: float) -> None:
+        super().__init__([array], array.sizes, np.result_type(array.dtype, np.float32))
+        self._factor = np.float64(factor)
+
+    def read(self, region: Region, cache: Cache) -> NDArray[Any]:
+        return (self.inputs[0].read(region, cache) * self._factor).astype(self.dtype)
+
+
+class Interpolated(Derived):
+    """Linear between the planes along energy. `positions` are fractional plane numbers."""
+
+    def __init__(self, array: Array, positions: NDArray[np.float64]) -> None:
+        sizes = {**array.sizes, "energy": len(positions)}
+        super().__init__([array], sizes, np.result_type(array.dtype, np.float32))
+        self._positions = positions
+
+    def parts(self, region: Region) -> Iterator[tuple[Array, Region]]:
+        for position in self._positions[region.get("energy", slice(None))]:
+            yield (
+                self.inputs[0],
+                {**region, "energy": slice(int(np.floor(position)), int(np.ceil(position)) + 1)},
+            )
+
+    def read(self, region: Region, cache: Cache) -> NDArray[Any]:
+        axis, planes = self.dims.index("energy"), []
+        shares = self._positions[region.get("energy", slice(None))] % 1
+        for share, (array, part) in zip(shares, self.parts(region), strict=True):
+            pair = array.read(part, cache).astype(np.float64)
+            planes.append((1 - share) * pair.take(0, axis) + share * pair.take(-1, axis))
+        return np.stack(planes, axis).astype(self.dtype)
+
+
+class OnSky(ChunkedArray):
+    """True for the pixels whose centres lie on the sky, which the corners of an Aitoff map do not."""
+
+    def __init__(self, geometry: ImageGeometry) -> None:
+        self._geometry, self.chunks = geometry, tiled_grid(geometry.sizes).block_shape
+        self.dims, self.shape, self.dtype = ("y", "x"), tuple(geometry.sizes.values()), np.dtype(bool)
+        self.edges = regular_edges(self.shape, self.chunks)
+
+    def load(self, index: Index, cache: Cache) -> NDArray[Any]:
+        spans = zip(self.dims, index, self.chunks, strict=True)
+        region = {dim: slice(i * size, (i + 1) * size) for dim, i, size in spans}
+        return np.isfinite(self._geometry.centres(region)[1])
+
+    def identity(self) -> str:
+        return digest(self._geometry)

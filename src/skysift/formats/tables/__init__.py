@@ -1,0 +1,1 @@
+"""Tables of sources and positions: reading them, matching them, and writing ours."""

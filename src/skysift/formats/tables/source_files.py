@@ -1,0 +1,134 @@
+"""Our source tables, in the formats that astronomers use."""
+
+import io
+import json
+import re
+import warnings
+from pathlib import Path
+from typing import Any
+
+from astropy.table import Table
+
+from skysift.config.options import PathLike, path
+from skysift.errors import InputError
+from skysift.sky.geometry import Geometry
+from skysift.sky.lengths import Length
+from skysift.sky.scales import in_degrees
+from skysift.store.checksum import seal_json, unseal_json
+from skysift.store.locations import folder_at
+from skysift.store.single_file import OutputFile
+from skysift.version import CREATOR, __version__
+from skysift.wording import in_ascii
+
+FORMATS = {
+    ".ecsv": "ascii.ecsv",
+    ".csv": "ascii.csv",
+    ".reg": "ds9",
+    **dict.fromkeys((".fits", ".fit", ".fts", ".fits.gz", ".fit.gz"), "fits"),
+    **dict.fromkeys((".vot", ".votable", ".xml"), "votable"),
+}
+_LOSSLESS = ("ascii.ecsv", "fits")
+
+
+def table_path(value: Any) -> str:
+    if table_format(text := path(value)) is None:
+        raise ValueError("a file that ends in .ecsv, .fits, .csv, .vot or .reg")
+    return text
+
+
+def table_format(name: str) -> str | None:
+    return next((form for ending, form in FORMATS.items() if name.lower().endswith(ending)), None)
+
+
+def write(table: Table, out: OutputFile, size: Length, geometry: Geometry) -> None:
+    """`size` is the radius of a ds9 region."""
+    form, creator, summary = table_format(out.name), f"{CREATOR} {__version__}", table.meta["summary"]
+    table = table.copy()
+    with out.writing() as partial, warnings.catch_warnings(action="ignore"):
+        if form == "ds9":
+            with open(partial, "w", encoding="utf-8") as file:
+                file.write(f"# Region file format: DS9 version 4.1\n# creator: {creator}, seal: {out.seal}\n")
+                file.write(_regions(table, size, geometry))
+        elif form == "votable":
+            from astropy.io.votable import from_table, tree
+
+            document = from_table(table)
+            document.infos.append(tree.Info(name="creator", value=creator))
+            document.infos.append(tree.Info(name="seal", value=out.seal))
+            document.to_xml(partial)
+        else:
+            table.meta = {"creator": creator, "seal": out.seal, "summary": summary}  # CSV keeps none of it
+            for column in (column for column in table.itercols() if column.dtype.kind == "U"):
+                if form == "fits":
+                    table[column.name] = [in_ascii(text) for text in column] or column
+                elif form == "ascii.csv":  # a spreadsheet would run text that starts like a formula
+                    table[column.name] = [
+                        re.sub(r"^(?=[=@]|[+-](?![\d. ]*$))", "'", text) for text in column
+                    ] or column
+            if form == "fits":
+                table.meta = {
+                    "EXTNAME": "SOURCES",
+                    "CREATOR": creator,
+                    "SEAL": out.seal,
+                    "SUMMARY": json.dumps(summary),
+                }
+                # When astropy writes to the disk itself, its error does not say that the disk is full.
+                table.write(content := io.BytesIO(), format=form)
+                Path(partial).write_bytes(content.getbuffer())
+            else:
+                table.write(partial, format=form)
+
+
+def keep_copy(table: Table, output: PathLike, out: OutputFile) -> None:
+    """Beside a file whose format loses units or the summary, so that a later run need not compute them."""
+    if table_format(out.name) not in _LOSSLESS:
+        folder_at(output).beside("").write(f".{out.name}.table", seal_json([out.seal, ecsv_text(table)]))
+
+
+def read_back(output: PathLike, out: OutputFile) -> Table | None:
+    """The table that an unchanged file was written from. None if its copy is gone."""
+    if (form := table_format(out.name)) not in _LOSSLESS:
+        seal, text = unseal_json(folder_at(output).beside("").read(f".{out.name}.table")) or (None, None)
+        return Table.read(text, format="ascii.ecsv") if seal == out.seal else None
+    with folder_at(output).open() as file, warnings.catch_warnings(action="ignore"):
+        if form == "fits":
+            table = Table.read(
+                io.BytesIO(file.read()), format=form, character_as_bytes=False, mask_invalid=False
+            )
+            table.meta = {"summary": json.loads(table.meta["SUMMARY"])}
+        else:
+            table = Table.read(file.read().decode(), format=form)
+            table.meta = {"summary": table.meta["summary"]}
+    return table
+
+
+def ecsv_text(table: Table) -> str:
+    table.write(text := io.StringIO(), format="ascii.ecsv")
+    return text.getvalue()
+
+
+def _regions(table: Table, size: Length, geometry: Geometry) -> str:
+    if "ra" in table.colnames:
+        frame, circles = (
+            "icrs",
+            [f"{row['ra']:.7f},{row['dec']:.7f},{in_degrees(size, geometry):.7g}" for row in table],
+        )
+    elif "x" in table.colnames:  # ds9 counts pixels from 1
+        frame, circles = "image", [f"{row['x'] + 1:.3f},{row['y'] + 1:.3f},{size.value:.7g}" for row in table]
+    else:
+        raise InputError(
+            "Regions need sky coordinates, but the HEALPix map has no frame. Ingest it with --frame."
+        )
+    names = table["match_name"] if "match_name" in table.colnames else [""] * len(table)
+    labels = (
+        re.sub(r"[{};\\\x00-\x1f]", " ", f"{number} {name}".strip()) for number, name in enumerate(names, 1)
+    )
+    return "".join(
+        [
+            f"{frame}\n",
+            *(
+                f"circle({circle}) # text={{{label}}}\n"
+                for circle, label in zip(circles, labels, strict=True)
+            ),
+        ]
+    )

@@ -1,0 +1,133 @@
+"""Neighbours by true distance in any geometry: pixels become points on the sphere, read in tiles."""
+
+import math
+from abc import abstractmethod
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from skysift.kernels.discs import NOWHERE, Tree, build_tree, point_sums
+from skysift.kernels.leaf_pairs import LEAF
+from skysift.kernels.source_fit import fit_points
+from skysift.kernels.types import Floats, Indices
+from skysift.sky.lengths import Length
+from skysift.sky.neighbours.base import TOLERANCE, Surroundings
+from skysift.sky.sphere import chord
+
+
+@dataclass(frozen=True)
+class Points:
+    """The pixels around a block, in an order that keeps neighbours together, with the rest of their tiles."""
+
+    vectors: Floats  # (3, points); NaN off the sky
+    of_place: Indices  # the point at each place of the window
+    pixels: Indices  # each place's position in the cube's flattened sky; -1 outside it
+    own: Indices  # the places of the block's pixels, in its shape
+
+
+class PointSurroundings(Surroundings):
+    def __init__(self, pixel_degrees: float, halo: Length | None) -> None:
+        self._pixel_degrees, self._halo = (
+            pixel_degrees,
+            chord(self._degrees(halo, pixel_degrees)) if halo else 0.0,
+        )
+
+    @staticmethod
+    def _degrees(size: Length, pixel_degrees: float) -> float:
+        return size.value * TOLERANCE * (pixel_degrees if size.in_pixels else 1)
+
+    @abstractmethod
+    def _locate(self) -> Points: ...
+
+    @abstractmethod
+    def _solid_angles(self, vectors: Floats) -> Floats:
+        """Of each point, in any unit."""
+
+    @cached_property
+    def _points(self) -> Points:
+        return self._locate()
+
+    @cached_property
+    def _tree(self) -> Tree:
+        vectors = self._points.vectors
+        padded = np.full((3, -(-vectors.shape[1] // LEAF) * LEAF), NOWHERE)
+        np.copyto(padded[:, : vectors.shape[1]], vectors, where=np.isfinite(vectors).all(axis=0))
+        return build_tree(padded)
+
+    @cached_property
+    def _leaves(self) -> Indices:
+        """Those that hold the targets."""
+        own = np.flatnonzero(np.bincount(self._points.of_place[self._points.own.ravel()] // LEAF))
+        return np.union1d(own, self._near(own)) if self._halo else own
+
+    def _near(self, leaves: Indices) -> Indices:
+        marks = np.zeros(self._tree.points.shape[1])
+        marks.reshape(-1, LEAF)[leaves] = 1
+        others = np.setdiff1d(np.arange(len(marks) // LEAF), leaves)
+        reached = point_sums(tuple(self._tree), marks, marks, others, self._halo)[0].reshape(-1, LEAF)
+        return np.union1d(leaves, others[reached.any(axis=1)])
+
+    @cached_property
+    def _own_targets(self) -> Indices:
+        leaf, offset = np.divmod(self._points.of_place[self._points.own], LEAF)
+        rank = np.zeros(len(self._tree.balls), np.int64)
+        rank[self._leaves] = np.arange(len(self._leaves))
+        return rank[leaf] * LEAF + offset
+
+    @cached_property
+    def _off_sky(self) -> Indices:
+        return np.flatnonzero(self._tree.points[0] == NOWHERE)
+
+    def _as_points(self, plane: NDArray[Any]) -> NDArray[Any]:
+        values = np.zeros(self._tree.points.shape[1], plane.dtype)
+        values[self._points.of_place] = plane.ravel()
+        values[self._off_sky] = 0
+        return values
+
+    def at_targets(self, plane: NDArray[Any]) -> NDArray[Any]:
+        return self._as_points(plane).reshape(-1, LEAF)[self._leaves].ravel()
+
+    def own(self, values: NDArray[Any]) -> NDArray[Any]:
+        return values.take(self._own_targets, axis=-1)
+
+    def disc_sums(self, first: Floats, second: Floats, radius: Length) -> Floats:
+        return self._sums(first, second, radius, self._leaves)
+
+    def own_sums(self, first: Floats, second: Floats, radius: Length, wanted: NDArray[np.bool_]) -> Floats:
+        needed = np.zeros(len(self._leaves), bool)
+        needed[self._own_targets[wanted] // LEAF] = True
+        sums = np.zeros((2, len(needed), LEAF))
+        sums[:, needed] = self._sums(first, second, radius, self._leaves[needed]).reshape(2, -1, LEAF)
+        return self.own(sums.reshape(2, -1))
+
+    def _sums(self, first: Floats, second: Floats, radius: Length, leaves: Indices) -> Floats:
+        planes = (self._as_points(np.asarray(plane, np.float64)) for plane in (first, second))
+        return point_sums(
+            tuple(self._tree), *planes, leaves, chord(self._degrees(radius, self._pixel_degrees))
+        )
+
+    def fit_sources(self, counts: Floats, model: Floats, psf: Any, weights: Floats) -> Floats:
+        profiles, reach = psf
+        counts, model = (np.array([self._as_points(plane) for plane in planes]) for planes in (counts, model))
+        return fit_points(
+            self._tree, self._areas, counts, model, self._leaves, profiles, math.radians(reach), weights
+        )
+
+    @cached_property
+    def _areas(self) -> Floats:
+        areas = np.nan_to_num(self._solid_angles(self._points.vectors))
+        return np.pad(areas, (0, self._tree.points.shape[1] - len(areas)))
+
+    def pixels(self, places: Indices) -> Indices:
+        return self._points.pixels[places]
+
+    def positions(self, places: Indices, in_pixels: bool) -> Floats:
+        return self._tree.points[:, self._points.of_place[places]].T
+
+    def around(self, places: Indices) -> Indices:
+        of_place = self._points.of_place
+        near = np.isin(of_place // LEAF, self._near(np.unique(of_place[places] // LEAF)))
+        return np.flatnonzero(near & (self._points.pixels >= 0) & (self._tree.points[0, of_place] != NOWHERE))

@@ -1,0 +1,184 @@
+"""Neighbours in an image whose discs depend on the row at most: a small field, or plate carrée."""
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from skysift.kernels.discs import row_sums
+from skysift.kernels.source_fit import ImageFit
+from skysift.kernels.types import Floats, Indices
+from skysift.schema import Region
+from skysift.sky.image import ImageGeometry
+from skysift.sky.lengths import Length
+from skysift.sky.neighbours.base import TOLERANCE, Neighbourhood, Surroundings
+from skysift.sky.scales import vectors_at
+from skysift.sky.windows import Edges, with_margin
+
+
+@dataclass(frozen=True)
+class Parallels:
+    """The rows of a plate carrée map, in radians."""
+
+    first: float  # latitude
+    step: float
+    column: float  # in longitude
+
+    def half_widths(self, own: Any, other: Any, radius: float) -> Floats:
+        """How many columns of the `other` rows a disc on each `own` row reaches, each way; -1 for none."""
+        here, there = (self.first + self.step * row for row in (own, other))
+        room = (math.sin(radius / 2) ** 2 if radius < math.pi else 2) - np.sin((there - here) / 2) ** 2
+        share = room / np.maximum(np.cos(here) * np.cos(there), 1e-300)  # by the haversine formula
+        half = np.where(share >= 1, np.inf, 2 * np.arcsin(np.sqrt(share.clip(0, 1))) / self.column)
+        return np.where(room < 0, -1, half)
+
+    def psf_on(self, row: int, profiles: Floats, degrees: float, most: tuple[int, int]) -> Floats:
+        """Profiles times solid angle around a pixel of a row, cut to `most` rows and columns each way.
+
+        They sum to 1 over the sky, within the map or not.
+        """
+        radius, around = math.radians(min(degrees, 180)) * (1 + 1e-12), round(2 * math.pi / self.column)
+        rows = row + np.arange(-(reach := int(radius / abs(self.step))), reach + 1)
+        here, there = self.first + self.step * row, self.first + self.step * rows[:, None]
+        half = int(min(self.half_widths(row, rows, radius).max(), around // 2))
+        columns = np.arange(-half, half + 1)
+        areas = np.maximum(np.cos(there), 1e-6) * (np.abs(there) < math.pi / 2 + 0.05 * abs(self.step))
+        across = abs(math.cos(here)) * np.abs(np.cos(there)) * np.sin(columns * self.column / 2) ** 2
+        apart = 2 * np.arcsin(np.sqrt(np.minimum(np.sin((there - here) / 2) ** 2 + across, 1)))
+        areas = areas * (apart <= radius) * (columns > half - around)  # once around at most
+        nodes = np.linspace(0, math.radians(degrees), profiles.shape[1])
+        psf = np.array([np.interp(apart, nodes, profile) * areas for profile in profiles])
+        return _inset(
+            psf / psf.sum(axis=(1, 2), keepdims=True), (max(reach - most[0], 0), max(half - most[1], 0))
+        )
+
+
+@dataclass(frozen=True, eq=False)
+class RowNeighbourhood(Neighbourhood):
+    geometry: ImageGeometry
+    edges: Edges
+    shape: Parallels | Floats | None  # of angles: by row, by one metric, or not known
+    box: tuple[int, int] | None = None  # half the size of a PSF image, in place of `reach`
+
+    def stencil(self, radius: Length, rows: range) -> tuple[Indices, Indices]:
+        """For a disc on each of these rows: the first and last column of each of its own, from the centre."""
+        height, width = self.geometry.sizes.values()
+        size = radius.value * TOLERANCE
+        if isinstance(self.shape, Parallels) and not radius.in_pixels:
+            size = math.radians(min(size, 180))
+            reach = min(int(size / abs(self.shape.step)), height - 1)
+            own = np.clip(rows, 0, height - 1)[:, None]
+            other = own + np.arange(-reach, reach + 1)
+            half = np.minimum(self.shape.half_widths(own, other, size), width).astype(np.int64)
+            half = np.where((other < 0) | (other >= height), -1, half)
+            low, high = -half, half
+        else:
+            (xx, xy), (_, yy) = np.eye(2) if radius.in_pixels else np.asarray(self.shape)
+            reach = min(int(size * math.sqrt(xx / (xx * yy - xy**2))), height - 1)
+            dy = np.arange(-reach, reach + 1)
+            root = np.sqrt(np.maximum((xy * dy) ** 2 - xx * (yy * dy**2 - size**2), 0))
+            ends = np.ceil((-xy * dy - root) / xx), np.floor((-xy * dy + root) / xx)
+            low, high = (np.tile(end.clip(-width, width).astype(np.int64), (len(rows), 1)) for end in ends)
+        if self.edges.wraps:  # once around at most
+            return np.maximum(low, -((width - 1) // 2)), np.minimum(high, width // 2)
+        return np.maximum(low, 1 - width), np.minimum(high, width - 1)
+
+    def extent(self, radius: Length | None, rows: range) -> tuple[int, int]:
+        if radius is None:
+            return 0, 0
+        low, high = self.stencil(radius, rows if isinstance(self.shape, Parallels) else range(1))
+        return low.shape[1] // 2, int(max(-low.min(), high.max(), 0))
+
+    def _surroundings(self, region: Region) -> Surroundings:
+        return _RowSurroundings(self, region)
+
+    def least_block(self) -> dict[str, int]:
+        middle = range(len(self.geometry.rows) // 2, len(self.geometry.rows) // 2 + 1)
+        rows, columns = np.add(
+            self.box or self.extent(self.reach, middle), self.extent(self.halo, middle)
+        ).tolist()
+        # Near a pole a disc spans every column, so a tile there would read whole rows anyway.
+        is_angle = not all(part.in_pixels for part in (self.reach, self.halo) if part)
+        whole = self.edges.wraps and is_angle
+        return {
+            "y": min(6 * rows, 1500),
+            "x": len(self.geometry.columns) if whole else min(6 * columns, 1500),
+        }
+
+
+class _RowSurroundings(Surroundings):
+    def __init__(self, rows: RowNeighbourhood, region: Region) -> None:
+        self._rows, ys, xs = rows, region["y"], region["x"]
+        # One pixel more, as the halo's true distances may be 1% off the stencil's.
+        halo = rows.extent(rows.halo and rows.halo * 1.01, range(ys.start, ys.stop))
+        self._halo = halo = (halo[0] + 1, halo[1] + 1) if rows.halo else halo
+        self._targets = range(ys.start - halo[0], ys.stop + halo[0])
+        self._reach = reach = rows.box or rows.extent(rows.reach, self._targets)
+        margin = halo[0] + reach[0], halo[1] + reach[1]
+        self._corner = ys.start - margin[0], xs.start - margin[1]
+        # An angle reaches over a pole along the rows; only distance on the grid needs the mirrored rows.
+        edges = rows.edges if rows.reach.in_pixels else Edges(rows.edges.wraps)
+        self.sky = with_margin(region, rows.geometry.sizes, margin, edges)
+
+    def at_targets(self, plane: NDArray[Any]) -> NDArray[Any]:
+        values, targets = _inset(plane, self._reach), self._targets
+        if self._rows.edges.wraps and (targets.start < 0 or targets.stop > len(self._rows.geometry.rows)):
+            values = values.copy()
+            values[: max(-targets.start, 0)] = values[len(self._rows.geometry.rows) - targets.start :] = 0
+        return values
+
+    def own(self, values: NDArray[Any]) -> NDArray[Any]:
+        return _inset(values, self._halo)
+
+    def disc_sums(self, first: Floats, second: Floats, radius: Length) -> Floats:
+        return self._sums(first, second, *self._rows.stencil(radius, self._targets))
+
+    def own_sums(self, first: Floats, second: Floats, radius: Length, wanted: NDArray[np.bool_]) -> Floats:
+        low, high = self._rows.stencil(radius, self._targets)
+        needed = np.pad(wanted.any(axis=1), self._halo[0])
+        return self.own(self._sums(first, second, low, np.where(needed[:, None], high, low - 1)))
+
+    def _sums(self, first: Floats, second: Floats, low: Indices, high: Indices) -> Floats:
+        out = np.zeros((2, *_inset(first, self._reach).shape))
+        for plane, sums in zip((first, second), out, strict=True):
+            row_sums(np.require(plane, np.float64, ["C", "W"]), low, high, *self._reach, sums)
+        return out
+
+    def fit_sources(self, counts: Floats, model: Floats, psf: Any, weights: Floats) -> Floats:
+        fit, parallels = ImageFit(counts, model, weights), self._rows.shape
+        if self._rows.box:
+            fit.fill(psf, range(len(self._targets)))
+        else:
+            assert isinstance(parallels, Parallels)
+            for i, row in enumerate(self._targets):
+                if 0 <= row < len(self._rows.geometry.rows):
+                    fit.fill(parallels.psf_on(row, psf[0], psf[1], self._reach), range(i, i + 1))
+        return fit.out
+
+    def _indices(self, places: Indices) -> tuple[Indices, Indices]:
+        y, x = np.divmod(places, self.sky.shape[1])
+        y, x = y + self._corner[0], x + self._corner[1]
+        return y, x % len(self._rows.geometry.columns) if self._rows.edges.wraps else x
+
+    def pixels(self, places: Indices) -> Indices:
+        y, x = self._indices(places)
+        return y * len(self._rows.geometry.columns) + x
+
+    def positions(self, places: Indices, in_pixels: bool) -> Floats:
+        y, x = self._indices(places)
+        return np.stack([x, y, 0.0 * x], axis=1) if in_pixels else vectors_at(self._rows.geometry, x, y).T
+
+    def around(self, places: Indices) -> Indices:
+        near, (height, width) = np.zeros(self.sky.shape, bool), self._rows.geometry.sizes.values()
+        for y, x in zip(*np.divmod(places, self.sky.shape[1]), strict=True):
+            near[y - self._halo[0] : y + self._halo[0] + 1, x - self._halo[1] : x + self._halo[1] + 1] = True
+        found = np.flatnonzero(near)
+        rows, columns = self._indices(found)
+        found = found[(rows >= 0) & (rows < height) & (columns >= 0) & (columns < width)]
+        return found[np.unique(self.pixels(found), return_index=True)[1]]
+
+
+def _inset(values: NDArray[Any], by: tuple[int, int]) -> NDArray[Any]:
+    return values[..., by[0] : values.shape[-2] - by[0], by[1] : values.shape[-1] - by[1]]

@@ -1,0 +1,245 @@
+"""A step as a workflow's file gives it, checked against the options that its command declares."""
+
+import functools
+import os
+import pkgutil
+import re
+import sys
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+import cloudpickle
+
+from skysift.config.options import Option, declared
+from skysift.config.yaml_file import Section, suggestion
+from skysift.errors import InputError, OptionError
+from skysift.store.checksum import digest
+from skysift.workflow.commands import COMMANDS, TABLE, Command
+from skysift.workflow.places import PLACEHOLDER
+
+CUBE = "cube"
+RUNNABLE = [name for name, command in COMMANDS.items() if command.makes]
+_NAME = re.compile(r"[^\W_][\w\u0300-\u036f.+ -]{0,99}(?<![. ])")
+_OWN_KEYS = ("name", "run", "input")
+_ENDINGS = {".fits": (".fits", ".fit", ".fts", ".gz", ".ftz"), ".html": (".html", ".htm")}
+
+
+@dataclass(frozen=True)
+class Step:
+    name: str
+    run: str
+    command: Command
+    inputs: tuple[str, ...]  # earlier steps, or CUBE
+    options: dict[str, Any]  # text, or lists of it
+    file: str | None  # the name of its product, if that is one file
+    settings: Section
+
+    @property
+    def function(self) -> Callable[..., Any]:
+        return load_function(self.command.function)
+
+    @property
+    def declared(self) -> dict[str, Option]:
+        return {name: option for name, (_, option) in declared(self.function).items()}
+
+
+def read_step(written: Section, earlier: Mapping[str, str], has_tiles: bool) -> Step:
+    """`earlier` says what each step so far makes."""
+    settings = with_plain_keys(written)
+    run, command = _command(settings)
+    name = settings.get("name") or run
+    if not isinstance(name, str) or not _NAME.fullmatch(name):
+        raise settings.error(
+            "name",
+            f"{name!r:.80} cannot name a folder. Use letters, digits and . + - _, with a letter first.",
+        )
+    if name.casefold() in {other.casefold() for other in earlier}:
+        raise settings.error("name", f"the name {name!r} is taken. Give each step a `name` of its own.")
+    if name == CUBE and command.reads:
+        raise settings.error("name", f"{CUBE!r} stands for the workflow's cube. Choose another name.")
+    return make_step(
+        name, run, command, settings, _inputs(settings, run, command.reads, earlier), has_tiles, _OWN_KEYS
+    )
+
+
+def make_step(
+    name: str,
+    run: str,
+    command: Command,
+    settings: Section,
+    inputs: tuple[str, ...],
+    has_tiles: bool,
+    own: tuple[str, ...] = (),
+) -> Step:
+    """`own` are the keys that are not options of the command."""
+    function = load_function(command.function)
+    known = declared(function)
+    if command.reads:
+        del known[next(iter(known))]  # the workflow supplies it
+    output = known.pop("output")[1]
+    del known["overwrite"]
+    is_file = str(command.makes).startswith(".")
+    options = {}
+    for key, value in settings.items():
+        if key in own or (key == "output" and is_file):
+            continue
+        if key not in known:
+            raise settings.error(key, _unknown(key, run, [*own, *known]))
+        if value is not None and (text := _text(settings, key, known[key][1], has_tiles)) != []:
+            options[key] = text
+    for key, (parameter, option) in known.items():
+        if parameter.default is parameter.empty and key not in options:
+            raise settings.error(key, f"{run} needs `{key}:`. {option.help}")
+    if check := getattr(function, "check", None):
+        try:
+            check({key: known[key][1].parse(text) for key, text in options.items()})
+        except OptionError as error:
+            raise settings.error(None, str(error)) from None
+    file = _file(settings, name, str(command.makes), output) if is_file else None
+    return Step(name, run, command, inputs, options, file, settings)
+
+
+def with_plain_keys(written: Section) -> Section:
+    """Keys may be spelled as on the command line: `sum-bands`, or `--sum-bands`."""
+    settings = Section(written.file, written.line)
+    for key, value in written.items():
+        if (plain := key.strip().lstrip("-").replace("-", "_")) in settings:
+            raise written.error(key, f"{plain} is on line {settings.lines[plain]} too. Keep only one.")
+        settings[plain], settings.lines[plain] = _unbraced(value), written.lines[key]
+    return settings
+
+
+def check_placeholders(settings: Section, key: str, text: str, has_tiles: bool) -> None:
+    if not has_tiles and (found := PLACEHOLDER.search(text)):
+        raise settings.error(key, f"{found[0]} stands for nothing here. Add a line such as `tiles: data/*`.")
+    if has_tiles and (found := re.search(r"\{\s*\w+\s*\}", PLACEHOLDER.sub("", text))):
+        raise settings.error(
+            key, f"{found[0]} stands for nothing. Use {{tile}}, or {{stem}} for its bare name."
+        )
+
+
+def _unbraced(value: Any) -> Any:
+    """YAML reads an unquoted {tile} as a mapping."""
+    return "{tile}" if value == {"tile": None} else value
+
+
+def _command(settings: Section) -> tuple[str, Command]:
+    if settings.get("run") is None:
+        for key, value in settings.items():
+            if key != "name" and value in RUNNABLE:
+                raise settings.error(key, f"a step has no key {key!r}. Did you mean 'run'?")
+        raise settings.error(None, f"a step needs `run:` with one of {', '.join(RUNNABLE)}.")
+    if ":" in (text := str(settings["run"]).strip()):
+        return text.rpartition(":")[2], _own_command(settings, text)
+    if (run := text.lower().replace("_", "-")) not in RUNNABLE:
+        problem = "makes no product" if run in COMMANDS else "is no command"
+        raise settings.error("run", f"{settings['run']!r} {problem}. {suggestion(run, RUNNABLE)}")
+    return run, COMMANDS[run]
+
+
+def _own_command(settings: Section, text: str) -> Command:
+    """A user's analysis, named as FILE.py:FUNCTION or MODULE:FUNCTION."""
+    if text.rpartition(":")[0].endswith(".py"):
+        text = os.path.join(os.path.dirname(os.path.abspath(settings.file)), os.path.expanduser(text))
+    try:
+        function = load_function(text)
+    except Exception as error:
+        raise settings.error("run", f"{text} cannot be loaded ({type(error).__name__}: {error}).") from error
+    options = declared(function) if hasattr(function, "version") else {}
+    if not {"output", "overwrite"} <= options.keys():
+        raise settings.error("run", f"{text} is no analysis. Give it `@analysis`, `output` and `overwrite`.")
+    return Command(text, "", makes=TABLE if options["output"][1].metavar == "FILE" else "maps")
+
+
+def load_function(text: str) -> Callable[..., Any]:
+    file, _, name = text.rpartition(":")
+    if not file.endswith(".py"):
+        return pkgutil.resolve_name(text)
+    return getattr(_module_of(file, Path(file).read_bytes()), name)
+
+
+@functools.cache
+def _module_of(file: str, source: bytes) -> ModuleType:
+    """Its classes travel to workers whole, so that those need not see the file."""
+    module = ModuleType(f"skysift_own_{digest(file)}")
+    sys.modules[module.__name__] = module
+    module.__file__ = file
+    exec(compile(source, file, "exec"), vars(module))
+    cloudpickle.register_pickle_by_value(module)
+    return module
+
+
+def _inputs(settings: Section, run: str, reads: str | None, earlier: Mapping[str, str]) -> tuple[str, ...]:
+    given = settings.get("input")
+    if reads is None:
+        if given is not None:
+            raise settings.error("input", f"{run} reads no other step. Remove `input`.")
+        return ()
+    fitting = {"cube": ("cube",), "store": ("cube", "maps"), "products": ("cube", "maps", TABLE)}[reads]
+    suitable = [name for name, makes in earlier.items() if makes in fitting]
+    if not suitable:
+        raise settings.error(
+            "run", f"{run} has nothing to read. Add `cube:`, `ingest:` or `bin:` to the file."
+        )
+    if given is None:
+        return tuple(suitable) if reads == "products" else (suitable[0],)
+    names = given if isinstance(given, list) else [given]
+    if not names or (len(names) > 1 and reads != "products"):
+        raise settings.error("input", f"{run} reads one step. Name one of {', '.join(suitable)}.")
+    for name in map(str, names):
+        if name not in earlier:
+            raise settings.error("input", f"no earlier step is named {name!r}. {suggestion(name, suitable)}")
+        if name not in suitable:
+            raise settings.error(
+                "input", f"{run} cannot read what {name!r} makes. Choose from {', '.join(suitable)}."
+            )
+    return tuple(dict.fromkeys(names))
+
+
+def _unknown(key: str, run: str, known: list[str]) -> str:
+    if key in ("output", "o", "overwrite"):
+        return f"the workflow keeps each product's versions under its own `output`. Remove `{key}`."
+    if key in ("cube", "store", "stores"):
+        return f"{run} reads the workflow's cube, or the step named in `input`. Remove `{key}`."
+    return f"{run} has no option {key!r}. {suggestion(key, known)}"
+
+
+def _text(settings: Section, key: str, option: Option, has_tiles: bool) -> Any:
+    """A value as the command line would give it, once its parser has accepted it."""
+    value = settings[key]
+    if isinstance(value, Section) and "(?P<name>" in (option.paths or ""):
+        value = [f"{name}={text}" for name, texts in value.items() for text in _listed(texts)]
+
+    parts = list(map(_unbraced, _listed(value)))
+    if not all(isinstance(part, str) for part in parts):
+        raise settings.error(key, f"{key} takes text or a list of it. Put quotes around what holds : or {{.")
+    if option.paths:
+        if len(parts) > 1 and not option.repeated:
+            raise settings.error(key, f"{key} takes one path, not a list.")
+        for part in parts:
+            check_placeholders(settings, key, part, has_tiles)
+    text = parts if option.repeated or not parts else ",".join(parts)
+    if text != []:
+        settings.value(key, lambda _: option.parse(text))
+    return text
+
+
+def _refusal(settings: Section, key: str, expected: str) -> InputError:
+    return settings.error(key, f"{key} must be {expected}, not {settings[key]!r:.200}.")
+
+
+def _listed(value: Any) -> list[Any]:
+    return value if isinstance(value, list) else [value]
+
+
+def _file(settings: Section, name: str, ending: str, output: Option) -> str:
+    file = settings.get("output") or name + ending
+    if not isinstance(file, str) or not _NAME.fullmatch(file):
+        raise _refusal(settings, "output", f"a file's name without a folder, such as {name}{ending}")
+    if not file.lower().endswith(_ENDINGS.get(ending, "")):
+        raise _refusal(settings, "output", f"a name that ends in {ending}")
+    settings.value("output", lambda _: output.parse(file))
+    return file
