@@ -1,0 +1,220 @@
+"""A round PSF, integrated over pixels of any shape.
+
+The PSF is a sum of Gaussians in true distance, so a scale and a Gaussian extent only change their widths.
+For each source the sum is tabled as cubics in q, the square of the straight distance. Each pixel then takes
+the Gauss-Legendre rule that errs by about 2e-4 of the peak, and is split where no rule would do.
+"""
+
+import math
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from skysift.kernels.exponential import exp
+from skysift.kernels.jit import helper, inline, kernel, summing
+from skysift.kernels.lanes import fma
+from skysift.kernels.mesh import Mesh, sides
+from skysift.kernels.types import Floats, Indices
+
+# Knots lie at the values of 1 + q/unit that have four bits of mantissa, so a shift finds an interval.
+_SHIFT = 48
+_ONE = int(np.float64(1.0).view(np.int64))
+_INTERVALS = 16 * 64
+_MOST_NODES = 8
+_RULES = np.zeros((_MOST_NODES + 1, 2, _MOST_NODES))  # by order: nodes within ±½, and weights
+for _order in range(1, _MOST_NODES + 1):
+    _RULES[_order, :, :_order] = np.array(np.polynomial.legendre.leggauss(_order)) / 2
+_NODES_PER_SIGMA = 1.3
+_MIDPOINT_ERROR = 1e-4  # times the root of the brightness over the peak's
+_DEPTH = 24
+
+
+class ProfileTable(NamedTuple):
+    """Working room, which keeps the last source's table. Each thread needs its own."""
+
+    cubics: Floats  # by interval and band: four coefficients of the brightness, and of its slope in extent²
+    intervals: Floats  # by interval: 1/width, 1/σ of the light there, and the radius² that one node serves
+    state: Floats  # the scale, the extent, the greatest q, and 1/unit
+    stack: Floats  # parts of a pixel that wait
+
+
+@kernel
+def profile_table(bands: int) -> ProfileTable:
+    return ProfileTable(
+        np.empty((_INTERVALS, bands, 8)), np.empty((_INTERVALS, 3)), np.zeros(4), np.empty((3 * _DEPTH + 4, 3))
+    )
+
+
+@kernel
+def tabulate(
+    weights: Floats, sigmas: Floats, on_sphere: bool, scale: float, extent: float, reach: float, table: ProfileTable
+) -> None:
+    """Table the brightness as far as `reach`, unless that is done. `weights` are by band and Gaussian."""
+    cubics, intervals, state, _ = table
+    if state[0] == scale and state[1] == extent and state[2] >= reach * reach:
+        return
+    bands, count = weights.shape
+    rates, heights, light = np.empty(count), np.empty((bands, count)), np.empty(count)
+    knots, peaks = np.zeros((2, bands, 4)), np.empty(bands)
+    for k in range(count):
+        variance = (scale * sigmas[k]) ** 2 + extent**2
+        rates[k], light[k] = 0.5 / variance, _on_sphere(variance) if on_sphere else 1.0
+    for band in range(bands):
+        total = 0.0
+        for k in range(count):
+            total += weights[band, k] * light[k]
+        for k in range(count):
+            heights[band, k] = weights[band, k] * rates[k] / (math.pi * total)
+
+    unit, before, q = 1.0, 0.0, 0.0
+    for knot in range(_INTERVALS + 1):
+        before, q = q, unit * (np.int64(_ONE + (knot << _SHIFT)).view(np.float64) - 1.0)
+        square, stretch = q, 1.0  # the angle², and its derivative in q
+        if on_sphere and q > 1e-12:
+            angle = 2.0 * math.asin(min(0.5 * math.sqrt(q), 0.999))
+            square, stretch = angle * angle, angle / math.sin(angle) * (q < 3.99)
+        for k in range(count):
+            light[k] = exp(max(-square * rates[k], -600.0))
+        new, old, rate, steepest = knots[knot & 1], knots[1 - (knot & 1)], 0.0, 0.0
+        for band in range(bands):
+            value, slope, widening, widening_slope, size, bend = _sums(heights[band], rates, light, square)
+            new[band, 0], new[band, 1] = value, slope * stretch
+            new[band, 2], new[band, 3] = widening, widening_slope * stretch
+            peaks[band] = size if knot == 0 else peaks[band]
+            own = 2.0 * math.sqrt(bend / size)  # 1/σ² of the Gaussians that hold the light here
+            rate, steepest = max(rate, own), max(steepest, own * math.sqrt(size / peaks[band]))
+        if knot == 0:
+            unit = 2.0 / rate
+        else:
+            intervals[knot - 1, 0] = 1.0 / (q - before)
+            for band in range(bands):
+                for part in range(2):
+                    _hermite(old[band, 2 * part :], new[band, 2 * part :], q - before, cubics[knot - 1, band, 4 * part :])
+        if q > reach * reach or knot == _INTERVALS:
+            break
+        intervals[knot, 1], intervals[knot, 2] = math.sqrt(rate), 6.0 * _MIDPOINT_ERROR / steepest
+    state[0], state[1], state[2], state[3] = scale, extent, q * (1.0 - 1e-12), 1.0 / unit
+
+
+@helper
+def _on_sphere(variance: float) -> float:
+    """The integral of a Gaussian over the sphere, over that on the plane."""
+    if variance < 0.05:
+        return 1.0 - variance / 3.0 * (1.0 - variance / 5.0 * (1.0 - variance / 7.0))
+    total, step = 0.0, math.pi / 3.0
+    for part in range(3):
+        for node in range(_MOST_NODES):
+            angle = (part + 0.5 + _RULES[_MOST_NODES, 0, node]) * step
+            total += _RULES[_MOST_NODES, 1, node] * math.exp(-0.5 * angle * angle / variance) * math.sin(angle)
+    return total * step / variance
+
+
+@summing
+def _sums(heights: Floats, rates: Floats, light: Floats, square: float) -> Any:
+    value = slope = widening = widening_slope = size = bend = 0.0
+    for k in range(rates.size):
+        term, rate = heights[k] * light[k], rates[k]
+        value += term
+        slope -= term * rate
+        widening += 2.0 * term * rate * (square * rate - 1.0)
+        widening_slope += 2.0 * term * rate * rate * (2.0 - square * rate)
+        size += abs(term)
+        bend += abs(term) * rate * rate
+    return value, slope, widening, widening_slope, size, bend
+
+
+@inline
+def _hermite(low: Floats, high: Floats, width: float, out: Floats) -> None:
+    """The cubic on 0 to 1 with these values and slopes at its ends."""
+    rise, first, last = high[0] - low[0], low[1] * width, high[1] * width
+    out[0], out[1], out[2], out[3] = low[0], first, 3.0 * rise - 2.0 * first - last, first + last - 2.0 * rise
+
+
+@inline
+def _interval(q: float, per_unit: float) -> Any:
+    """The interval that holds q, and the place within it from 0 to 1."""
+    bits = np.float64(fma(q, per_unit, 1.0)).view(np.int64) - _ONE
+    return np.uint64(bits >> _SHIFT), (bits & ((1 << _SHIFT) - 1)) * 0.5**_SHIFT
+
+
+@inline
+def _add_node(
+    table: ProfileTable, place: Floats, x: float, y: float, z: float, weight: float, out: Floats, j: int
+) -> None:
+    """Add the light at the offset (x, y, z) from the source, and its slopes if `out` has room for them."""
+    cubics, intervals, state, _ = table
+    i, t = _interval(min(x * x + y * y + z * z, state[2]), state[3])
+    for band in range(out.shape[1]):
+        a, b, c, d = cubics[i, band, 0], cubics[i, band, 1], cubics[i, band, 2], cubics[i, band, 3]
+        out[0, band, j] += weight * max(fma(fma(fma(d, t, c), t, b), t, a), 0.0)
+        if len(out) > 1:
+            pull = -2.0 * weight * intervals[i, 0] * fma(fma(3.0 * d, t, 2.0 * c), t, b)
+            out[1, band, j] += pull * (x * place[1, 0] + y * place[1, 1] + z * place[1, 2])
+            out[2, band, j] += pull * (x * place[2, 0] + y * place[2, 1] + z * place[2, 2])
+            a, b, c, d = cubics[i, band, 4], cubics[i, band, 5], cubics[i, band, 6], cubics[i, band, 7]
+            out[3, band, j] += weight * fma(fma(fma(d, t, c), t, b), t, a)
+
+
+@helper
+def integrate(table: ProfileTable, mesh: Mesh, pixels: Indices, place: Floats, out: Floats) -> None:
+    """Add each pixel's share of the tabled light to `out`, which is by layer, band and listed pixel."""
+    _, intervals, state, stack = table
+    centres, vertices, corners = mesh.centres, mesh.vertices, mesh.corners
+    for j in range(pixels.size):
+        pixel = np.uint64(pixels[j])
+        x, y, z = centres[pixel, 0] - place[0, 0], centres[pixel, 1] - place[0, 1], centres[pixel, 2] - place[0, 2]
+        radius, area = centres[pixel, 3], centres[pixel, 4]
+        gap = max(math.sqrt(x * x + y * y + z * z) - radius, 0.0)
+        if not gap * gap < state[2]:
+            continue
+        if radius * radius < intervals[_interval(gap * gap, state[3])[0], 2]:
+            _add_node(table, place, x, y, z, area, out, j)
+            continue
+
+        ax, bx, dx = sides(vertices, corners, pixel, 0)
+        ay, by, dy = sides(vertices, corners, pixel, 1)
+        az, bz, dz = sides(vertices, corners, pixel, 2)
+        aa, ab, bb = ax * ax + ay * ay + az * az, ax * bx + ay * by + az * bz, bx * bx + by * by + bz * bz
+        ad, bd = ax * dx + ay * dy + az * dz, bx * dx + by * dy + bz * dz
+        # A pixel that tapers, as at a pole, has more of its area on one side.
+        per_area = area / (aa * bb - ab * ab)
+        along_s, along_t = (aa * bd - ab * ad) * per_area, (bb * ad - ab * bd) * per_area
+        wide, high = _NODES_PER_SIGMA * math.sqrt(aa), _NODES_PER_SIGMA * math.sqrt(bb)
+
+        middle_s, middle_t, size, waiting = 0.0, 0.0, 1.0, 0
+        while True:
+            sharpness = size * intervals[_interval(gap * gap, state[3])[0], 1]
+            across, down = 2 + int(wide * sharpness), 2 + int(high * sharpness)
+            if max(across, down) > _MOST_NODES and size > 0.5**_DEPTH:
+                for quarter in range(4):
+                    stack[waiting, 0] = middle_s + size * (0.5 * (quarter & 1) - 0.25)
+                    stack[waiting, 1] = middle_t + size * (0.5 * (quarter >> 1) - 0.25)
+                    stack[waiting, 2] = 0.5 * size
+                    waiting += 1
+            else:
+                across, down = min(across, _MOST_NODES), min(down, _MOST_NODES)
+                for row in range(down):
+                    t = fma(size, _RULES[down, 0, row], middle_t)
+                    share = size * size * _RULES[down, 1, row]
+                    for column in range(across):
+                        s = fma(size, _RULES[across, 0, column], middle_s)
+                        weight = share * _RULES[across, 1, column] * (area + s * along_s + t * along_t)
+                        _add_node(
+                            table,
+                            place,
+                            fma(s, fma(t, dx, ax), fma(t, bx, x)),
+                            fma(s, fma(t, dy, ay), fma(t, by, y)),
+                            fma(s, fma(t, dz, az), fma(t, bz, z)),
+                            weight,
+                            out,
+                            j,
+                        )
+            gap = np.inf
+            while waiting and not gap * gap < state[2]:
+                waiting -= 1
+                s, t, size = stack[waiting, 0], stack[waiting, 1], stack[waiting, 2]
+                apart = (x + s * ax + t * (bx + s * dx)) ** 2 + (y + s * ay + t * (by + s * dy)) ** 2
+                apart += (z + s * az + t * (bz + s * dz)) ** 2
+                middle_s, middle_t, gap = s, t, max(math.sqrt(apart) - 1.5 * size * radius, 0.0)
+            if not gap * gap < state[2]:
+                break

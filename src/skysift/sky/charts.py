@@ -1,0 +1,259 @@
+"""A chart places a map's pixels and a source's position in one space, where distances are measured.
+
+That space is the unit sphere, or the plane of an image whose PSF is given in pixels. A position has two
+*coordinates*: the cube's `x` and `y`, or on HEALPix `lon` and `lat` in degrees.
+"""
+
+import math
+import threading
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, ClassVar
+
+import astropy.units as u
+import astropy_healpix
+import numpy as np
+from astropy.coordinates import SkyCoord
+from astropy.wcs import WCS
+from numpy.typing import ArrayLike
+
+from skysift.kernels.mesh import Mesh, make_mesh
+from skysift.kernels.types import Floats, Indices
+from skysift.sky.geometry import Geometry
+from skysift.sky.healpix import HealpixGeometry
+from skysift.sky.image import ImageGeometry
+from skysift.sky.scales import pixel_degrees
+from skysift.sky.sphere import lonlat_of, to_lonlat, to_pixel, unit_vectors
+
+_NUDGE = 1e-3  # of a pixel, for derivatives
+_CORNERS = np.array([(-0.5, -0.5), (0.5, -0.5), (-0.5, 0.5), (0.5, 0.5)])
+_LOCAL = threading.local()
+
+
+@dataclass(frozen=True)
+class Chart(ABC):
+    """Points have their three components on the last axis. A *pixel* is a position in the flattened sky."""
+
+    geometry: Geometry
+
+    names: ClassVar[tuple[str, str]] = ("x", "y")
+    on_sphere: ClassVar[bool] = True
+
+    @cached_property
+    def pixel_size(self) -> float:
+        """The side of a nominal pixel."""
+        return math.radians(pixel_degrees(self.geometry) or 0.0) if self.on_sphere else 1.0
+
+    @abstractmethod
+    def points(self, first: ArrayLike, second: ArrayLike) -> Floats:
+        """NaN off the sky."""
+
+    @abstractmethod
+    def coordinates(self, points: Floats) -> tuple[Floats, Floats]:
+        """The inverse of `points`."""
+
+    @abstractmethod
+    def to_lonlat(self, first: ArrayLike, second: ArrayLike) -> tuple[Floats, Floats]:
+        """Degrees in the map's own frame."""
+
+    @abstractmethod
+    def from_lonlat(self, lon: ArrayLike, lat: ArrayLike) -> tuple[Floats, Floats]:
+        """NaN where the projection has no place for them."""
+
+    @abstractmethod
+    def nearest_pixels(self, points: Floats) -> Indices:
+        """The index along each sky dimension, a row for each point. It is -1 if there is no such pixel."""
+
+    @abstractmethod
+    def mesh(self, pixels: Indices) -> Mesh:
+        """Of these pixels, in their order."""
+
+    @abstractmethod
+    def _outline(self, region: dict[str, slice]) -> tuple[Floats, float]:
+        """Some points, and a distance from them within which a whole region lies."""
+
+    def ball(self, region: dict[str, slice]) -> tuple[Floats, float]:
+        """A centre and a radius that hold a region and the pixels around it. It is cheaper than a mesh."""
+        points, slack = self._outline(region)
+        if not np.isfinite(points).all():
+            return np.zeros(3), math.inf
+        centre = points.mean(axis=0)
+        return centre, float(np.linalg.norm(points - centre, axis=1).max()) + slack
+
+    def pixels_in(self, region: dict[str, slice]) -> Indices:
+        sizes = self.geometry.sizes
+        ranges = [np.arange(region[dim].start, region[dim].stop) for dim in sizes]
+        return np.ravel_multi_index(np.ix_(*ranges), tuple(sizes.values())).ravel()
+
+    def place(self, first: float, second: float) -> Floats:
+        """A position's point, and that point's derivatives in the two coordinates."""
+        nudge = _NUDGE * (math.degrees(self.pixel_size) if self.names[0] == "lon" else 1.0)
+        steps = nudge * np.array([(0, 0), (1, 0), (0, 1), (-1, 0), (0, -1)])
+        points = self.points(first + steps[:, 0], second + steps[:, 1])
+        ahead, behind = points[1:3] - points[0], points[0] - points[3:]
+        ahead, behind = np.where(np.isnan(ahead), behind, ahead), np.where(np.isnan(behind), ahead, behind)
+        return np.vstack([points[0], (ahead + behind) / (2 * nudge)])
+
+    def to_sky(self, first: ArrayLike, second: ArrayLike) -> SkyCoord:
+        return SkyCoord(*self.to_lonlat(first, second), unit="deg", frame=self.geometry.frame())
+
+    def points_of(self, positions: SkyCoord) -> Floats:
+        own = positions.transform_to(self.geometry.frame(), merge_attributes=False).spherical
+        if self.on_sphere:
+            return _vectors(own.lon.deg, own.lat.deg)
+        return self.points(*self.from_lonlat(own.lon.deg, own.lat.deg))
+
+
+@dataclass(frozen=True)
+class ImageChart(Chart):
+    """An image on the sphere."""
+
+    geometry: ImageGeometry
+
+    @property
+    def _wcs(self) -> WCS:
+        """Parsing a header takes milliseconds, and threads must not share the result."""
+        if getattr(_LOCAL, "header", None) != self.geometry.header:
+            _LOCAL.wcs, _LOCAL.header = self.geometry.parent_wcs(), self.geometry.header
+        return _LOCAL.wcs
+
+    def to_lonlat(self, first: ArrayLike, second: ArrayLike) -> tuple[Floats, Floats]:
+        return to_lonlat(self._wcs, first, second)
+
+    def from_lonlat(self, lon: ArrayLike, lat: ArrayLike) -> tuple[Floats, Floats]:
+        x, y = to_pixel(self._wcs, lon, lat)
+        # Far outside the field, a distortion's polynomial can send a position back into it.
+        miss = np.linalg.norm(_vectors(*self.to_lonlat(x, y)) - _vectors(lon, lat), axis=-1)
+        return np.where(miss < 1e-6, x, np.nan), np.where(miss < 1e-6, y, np.nan)
+
+    def points(self, first: ArrayLike, second: ArrayLike) -> Floats:
+        return _vectors(*self.to_lonlat(first, second))
+
+    def coordinates(self, points: Floats) -> tuple[Floats, Floats]:
+        return self.from_lonlat(*lonlat_of(np.moveaxis(points, -1, 0)))
+
+    def nearest_pixels(self, points: Floats) -> Indices:
+        x, y = self._in_array(*self.coordinates(points))
+        index = np.rint(np.stack([y, x], axis=-1)).clip(0, np.array(list(self.geometry.sizes.values())) - 1)
+        return np.nan_to_num(index, nan=-1).astype(np.int64)
+
+    def mesh(self, pixels: Indices) -> Mesh:
+        y, x = np.divmod(pixels, len(self.geometry.columns))
+        top, left = int(y.min()), int(x.min())
+        width = int(x.max()) - left + 2
+        corners = ((y - top) * width + x - left)[:, None] + np.array([0, 1, width, width + 1])
+        needed = np.zeros(corners.max() + 1, bool)
+        needed[corners] = True
+        rows, columns = np.divmod(np.flatnonzero(needed), width)
+        vertices = self._at(columns + (left - 0.5), rows + (top - 0.5))
+        corners = (np.cumsum(needed, dtype=np.int32) - 1)[corners]
+        if (off_sky := np.isnan(vertices[:, 0])).any():
+            pixel, corner = np.nonzero(off_sky[corners])
+            corners[pixel, corner] = len(vertices) + np.arange(len(pixel))
+            vertices = np.vstack([vertices, self._on_rim(x[pixel], y[pixel], _CORNERS[corner])])
+        return make_mesh(vertices, corners, tile_order(y - top, x - left), self.on_sphere)
+
+    def _on_rim(self, x: Indices, y: Indices, offsets: Floats) -> Floats:
+        """Corners that are off the sky, drawn back to its rim along a side of the pixel, or to its centre."""
+        points = np.full((len(x), 3), np.nan)
+        left = np.flatnonzero(np.isfinite(self._at(x, y)[:, 0]))
+        for start in ((1, 0), (0, 1), (0, 0)):
+            centres = np.stack([x[left], y[left]], axis=1)
+            inside, outside = centres + offsets[left] * start, centres + offsets[left]
+            for _ in range(8 if left.size else 0):
+                middle = (inside + outside) / 2
+                on_sky = np.isfinite(self._at(*middle.T)[:, :1])
+                inside, outside = np.where(on_sky, middle, inside), np.where(on_sky, outside, middle)
+            points[left] = self._at(*inside.T)
+            left = left[np.isnan(points[left, 0])]
+        return points
+
+    def _outline(self, region: dict[str, slice]) -> tuple[Floats, float]:
+        y, x = (np.linspace(region[dim].start - 0.5, region[dim].stop - 0.5, 9) for dim in "yx")
+        points = self._at(x, y[:, None])
+        gaps = sum(np.linalg.norm(np.diff(points, axis=axis), axis=-1).max() for axis in (0, 1))
+        return points.reshape(-1, 3), float(gaps) + 2 * self.pixel_size
+
+    def _at(self, x: Any, y: Any) -> Floats:
+        """Points at positions in the array."""
+        return self.points(*self.geometry.in_parent(x, y))
+
+    def _in_array(self, x: Any, y: Any) -> tuple[Floats, Floats]:
+        columns, rows = self.geometry.columns, self.geometry.rows
+        return (np.asarray(x) - columns.start) / columns.step, (np.asarray(y) - rows.start) / rows.step
+
+
+@dataclass(frozen=True)
+class FlatChart(ImageChart):
+    """An image as its own plane: a point is a position in the array."""
+
+    on_sphere = False
+
+    def points(self, first: ArrayLike, second: ArrayLike) -> Floats:
+        return np.stack(np.broadcast_arrays(*self._in_array(first, second), 0.0), axis=-1)
+
+    def coordinates(self, points: Floats) -> tuple[Floats, Floats]:
+        return self.geometry.in_parent(points[..., 0], points[..., 1])
+
+
+@dataclass(frozen=True)
+class HealpixChart(Chart):
+    geometry: HealpixGeometry
+
+    names = ("lon", "lat")
+
+    def to_lonlat(self, first: ArrayLike, second: ArrayLike) -> tuple[Floats, Floats]:
+        return np.asarray(first, np.float64), np.asarray(second, np.float64)
+
+    from_lonlat = to_lonlat
+
+    def points(self, first: ArrayLike, second: ArrayLike) -> Floats:
+        return _vectors(first, second)
+
+    def coordinates(self, points: Floats) -> tuple[Floats, Floats]:
+        lon, lat = lonlat_of(np.moveaxis(points, -1, 0))
+        return lon % 360, lat
+
+    def nearest_pixels(self, points: Floats) -> Indices:
+        lon, lat = self.coordinates(points)
+        cells = astropy_healpix.lonlat_to_healpix(lon * u.deg, lat * u.deg, self.geometry.nside, order="nested")
+        return self.geometry.places(cells)[..., None]
+
+    def mesh(self, pixels: Indices) -> Mesh:
+        cells = self.geometry.cells
+        numbers = cells.start + pixels if isinstance(cells, range) else cells[pixels]
+        vertices = [_cell_points(numbers, self.geometry.nside, *offset) for offset in _CORNERS + 0.5]
+        corners = np.arange(4 * len(pixels)).reshape(-1, 4)
+        return make_mesh(np.stack(vertices, axis=1).reshape(-1, 3), corners, np.arange(len(pixels)), True)
+
+    def _outline(self, region: dict[str, slice]) -> tuple[Floats, float]:
+        side = min(16, self.geometry.nside)
+        parents = np.unique(self.geometry.numbers(region["cell"]) // side**2)
+        return _cell_points(parents, self.geometry.nside // side, 0.5, 0.5), (1.1 * side + 2) * self.pixel_size
+
+
+def sphere_chart(geometry: Geometry) -> Chart:
+    return HealpixChart(geometry) if isinstance(geometry, HealpixGeometry) else ImageChart(geometry)
+
+
+def lattice_mesh(vertices: Floats, on_sphere: bool) -> Mesh:
+    """The pixels, in rows, between the vertices of a lattice."""
+    height, width = vertices.shape[0] - 1, vertices.shape[1] - 1
+    y, x = np.divmod(np.arange(height * width), width)
+    corners = (y * (width + 1) + x)[:, None] + np.array([0, 1, width + 1, width + 2])
+    return make_mesh(vertices.reshape(-1, 3), corners, tile_order(y, x), on_sphere)
+
+
+def tile_order(y: Indices, x: Indices) -> Indices:
+    """An order in which pixels come in tiles of 4 × 8, and those in squares of 32 × 32."""
+    key = ((y >> 5) * (int(x.max()) // 32 + 1) + (x >> 5) << 5) + ((y >> 2 & 7) << 2) + (x >> 3 & 3)
+    return np.argsort(key.astype(np.min_scalar_type(int(key.max()))), kind="stable")  # 16 bits sort by radix
+
+
+def _vectors(lon: Any, lat: Any) -> Floats:
+    return np.moveaxis(unit_vectors(lon, lat), 0, -1)
+
+
+def _cell_points(cells: Indices, nside: int, dx: float, dy: float) -> Floats:
+    return np.stack(astropy_healpix.healpix_to_xyz(cells, nside, dx, dy, order="nested"), axis=-1)
