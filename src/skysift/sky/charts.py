@@ -237,6 +237,13 @@ def sphere_chart(geometry: Geometry) -> Chart:
     return HealpixChart(geometry) if isinstance(geometry, HealpixGeometry) else ImageChart(geometry)
 
 
+def natural_chart(geometry: Geometry) -> Chart:
+    """The chart for lengths in pixels. On a map of the whole sky, a pixel is an angle."""
+    if isinstance(geometry, ImageGeometry) and not (geometry.edges().wraps or geometry.has_rim()):
+        return FlatChart(geometry)
+    return sphere_chart(geometry)
+
+
 def lattice_mesh(vertices: Floats, on_sphere: bool) -> Mesh:
     """The pixels, in rows, between the vertices of a lattice."""
     height, width = vertices.shape[0] - 1, vertices.shape[1] - 1

@@ -14,7 +14,7 @@ from scipy.special import erfc
 from skysift.analysis.corrections import Correction, Cut, with_cut
 from skysift.analysis.sources.peak_search import PeakSearch, at_least, by_pixels
 from skysift.analysis.sources.table import source_table
-from skysift.analysis.sources.ts_map import SourceFit, SpectralIndex, point_source
+from skysift.analysis.sources.ts_map import SourceFit, scale_arrays, source_fits
 from skysift.analysis.tails import to_sigma
 from skysift.analysis.tallies import block_totals, check_totals
 from skysift.analysis.trials import Radius, apertures
@@ -26,6 +26,7 @@ from skysift.config.options import (
     Overwrite,
     SumBands,
     SumTime,
+    Uncertainty,
     number,
 )
 from skysift.cube.contents import CubeArgument
@@ -42,13 +43,13 @@ from skysift.formats.tables.catalogues import TableLike
 from skysift.formats.tables.plans import TableOutput, TablePlan
 from skysift.kernels.pixels import Pixels
 from skysift.kernels.poisson import log_tail
-from skysift.models.spectra import cube_psf, with_psf
+from skysift.models.forward import ForwardModel
+from skysift.models.spectrum import SpectralIndex
 from skysift.schema import SPATIAL, Variable
 from skysift.sky.geometry import sky_of
 from skysift.sky.image import ImageGeometry
 from skysift.sky.lengths import Length, LengthLike, length
 from skysift.sky.neighbours.choosing import for_discs
-from skysift.sky.point_spread import PointSpread
 from skysift.sky.scales import in_degrees
 
 MOST_SOURCES = 2_000_000
@@ -67,7 +68,7 @@ def _check(options: Mapping[str, Any]) -> None:
         )
 
 
-@analysis(version=1, check=_check)
+@analysis(version=2, check=_check)
 def detect(
     cube: CubeArgument,
     *,
@@ -82,6 +83,7 @@ def detect(
         LengthLike | None, Option("Keep only the highest peak within this distance.", length, "R")
     ] = None,
     index: SpectralIndex = 2.0,
+    uncertainty: Uncertainty = 0.0,
     bands: Bands = None,
     sum_bands: SumBands = False,
     sum_time: SumTime = False,
@@ -103,20 +105,17 @@ def detect(
     astropy.table.Table
         The most significant first. `meta["summary"]` has the threshold and a bound on false rows.
     """
-    selected = select(cube, bands, sum_bands or psf is None, sum_time, index=index)
+    selected = select(cube, bands, sum_bands or psf is None, sum_time, index=index, uncertainty=float(uncertainty))
     known = None
     if match is not None:
         sky_of(selected.coords)  # which refuses a cube with no sky
         known = catalogues.read_known(match)
     least = None if separation is None else length(separation)
-    options: dict[str, Any] = {}
     if psf is None:
-        passes = _by_apertures(selected, length(radius), least, alpha, correction)
-    else:
-        spread = cube_psf(selected, psf, index)
-        passes = with_psf(selected, spread, functools.partial(_by_fits, selected, least, min_ts))
-        options["psf"] = spread.as_option()
-    return _Catalogue(selected, passes, known, options=options)
+        return _Catalogue(selected, _by_apertures(selected, length(radius), least, alpha, correction), known)
+    forward = ForwardModel.of(selected, psf, index)
+    passes, options = _by_fits(selected, forward, least, min_ts), {"psf": forward.as_option()}
+    return _Catalogue(selected, passes, known, also_reads=scale_arrays(selected), options=options)
 
 
 def _by_apertures(
@@ -134,11 +133,12 @@ def _by_apertures(
     return with_cut(cube, apertures(cube, radius), alpha, correction, at_cut)
 
 
-def _by_fits(cube: Cube, separation: Length | None, min_ts: float, spread: PointSpread) -> Pass:
-    core = spread.containment(0.68)
+def _by_fits(cube: Cube, forward: ForwardModel, separation: Length | None, min_ts: float) -> Passes:
+    radii = forward.containment(0.68)
+    core = Length(float(np.dot(cube.shares, [radius.value for radius in radii])), radii[0].in_pixels)
     search = PeakSearch.of(cube.geometry, separation or at_least(core, 1.5, cube.geometry), core * (1 / 1.5))
-    source, nearby = point_source(cube, spread, search.halo)
-    return _Fits(cube, search=search, source=source, min_ts=min_ts, core=core, nearby=nearby)
+    kind = functools.partial(_Fits, search=search, min_ts=min_ts, core=core)
+    return source_fits(cube, forward, search.halo, kind)
 
 
 @dataclass(frozen=True)

@@ -1,48 +1,46 @@
 """The TS map: the likelihood ratio of a point source at each pixel, on top of the model."""
 
-from collections.abc import Iterator, Mapping
+import math
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
-from typing import Annotated, Any
+from functools import cached_property
+from typing import Any
 
 import numpy as np
 
 from skysift import schema
+from skysift.analysis.sources.trial_source import TrialSource, trial_source
 from skysift.analysis.tallies import block_totals, check_totals
-from skysift.config.options import Bands, Option, Overwrite, SumBands, SumTime, number
+from skysift.config.options import Bands, Overwrite, SumBands, SumTime, Uncertainty
 from skysift.cube.contents import CubeArgument
 from skysift.cube.selection import Cube, select
 from skysift.engine.cube_passes import BlockData, CubePass
-from skysift.engine.grid import Block
+from skysift.engine.grid import MOST_VOXELS, Block, Grid, fit_grid
 from skysift.engine.passes import BlockOutput, Pass, Summary
-from skysift.engine.plans import MapPlan
+from skysift.engine.plans import MapPlan, Passes
 from skysift.engine.targets import Output, analysis
+from skysift.errors import InputError
 from skysift.formats.maps.psf import Psf
 from skysift.kernels.pixels import Pixels
+from skysift.kernels.ts_fit import Planes
 from skysift.kernels.types import Floats
-from skysift.models.spectra import cube_psf, spectrum, with_psf
+from skysift.models.conditions import checked_scales, scale_map, scale_range
+from skysift.models.exposure import band_exposure
+from skysift.models.forward import ForwardModel
+from skysift.models.spectrum import SpectralIndex
 from skysift.schema import Variable, place_in
-from skysift.sky.image import ImageGeometry
 from skysift.sky.lengths import Length
-from skysift.sky.neighbours.base import Neighbourhood
-from skysift.sky.neighbours.choosing import for_profiles, on_grid
-from skysift.sky.point_spread import PointSpread
-from skysift.sky.scales import even_metric
+from skysift.store.arrays import Array
 from skysift.store.layout import Index
 
-SpectralIndex = Annotated[
-    float,
-    Option(
-        "The source's spectrum is E^-index.", number("from -10 to 10", lambda index: abs(index) <= 10), "G"
-    ),
-]
 
-
-@analysis(version=1)
+@analysis(version=2)
 def ts_map(
     cube: CubeArgument,
     psf: Psf,
     *,
     index: SpectralIndex = 2.0,
+    uncertainty: Uncertainty = 0.0,
     bands: Bands = None,
     sum_bands: SumBands = False,
     sum_time: SumTime = False,
@@ -51,8 +49,9 @@ def ts_map(
 ) -> MapPlan:
     """Fit a point source at every pixel.
 
-    With the unit-sum PSF K, ts = 2·max Σ[n·ln(1 + f·K/λ) - f·K] over f ≥ 0, summed over unmasked
-    pixels with λ > 0. Bands share one amplitude, split by a power law times the exposure.
+    With the source's counts s per unit of flux, ts = 2·max Σ[n·ln(1 + f·s/λ) - f·s] over f ≥ 0, summed
+    over unmasked pixels with λ > 0. If the model has an uncertainty, its scale under the source is fitted
+    too, with and without the source.
 
     Returns
     -------
@@ -60,56 +59,71 @@ def ts_map(
         `ts`, `amplitude` (counts) and `amplitude_err`, and where there is exposure `flux` and
         `flux_err`, over all the bands. They are NaN where masked.
     """
-    selected = select(cube, bands, sum_bands, sum_time, index=index)
-    spread = cube_psf(selected, psf, index)
-
-    def fitting(used: PointSpread) -> Pass:
-        source, nearby = point_source(selected, used)
-        return _TsMap(selected, source, nearby=nearby)
-
+    selected = select(cube, bands, sum_bands, sum_time, index=index, uncertainty=float(uncertainty))
+    forward = ForwardModel.of(selected, psf, index)
     return MapPlan(
         selected,
-        with_psf(selected, spread, fitting),
-        options={"psf": spread.as_option()},
+        source_fits(selected, forward, None, _TsMap),
+        also_reads=scale_arrays(selected),
+        options={"psf": forward.as_option()},
         result_coords=schema.summed_coords(selected.coords, ["energy"]),
     )
 
 
-@dataclass(frozen=True)
-class TrialSource:
-    """The point source that is fitted at every pixel."""
-
-    psf: Any  # images, or radial profiles with their reach
-    spectrum: Floats
-    flux_units: str | None
+def scale_arrays(cube: Cube) -> list[Array]:
+    scales = scale_map(cube)
+    return [] if scales is None else [scales]
 
 
-def point_source(
-    cube: Cube, spread: PointSpread, halo: Length | None = None
-) -> tuple[TrialSource, Neighbourhood]:
-    """A source with this PSF, and how far the blocks must look to fit it."""
-    schema.check_disjoint(cube.label, cube.coords, "energy")
-    geometry = cube.geometry
-    psf: Any
-    nearby: Neighbourhood
-    if isinstance(geometry, ImageGeometry) and _is_flat(geometry, spread):
-        psf = spread.as_images(geometry)
-        half = psf.shape[1] // 2, psf.shape[2] // 2
-        nearby = on_grid(geometry, Length(max(half), True), halo, half)
-    else:
-        psf = spread.as_profiles(geometry)
-        nearby = for_profiles(geometry, Length(psf[1], False), halo)
-    units = cube.contents.units("exposure")
-    return TrialSource(psf, spectrum(cube), units and f"1 / ({units})"), nearby
+def source_fits(cube: Cube, forward: ForwardModel, halo: Length | None, kind: Callable[..., Pass]) -> Passes:
+    """A `SourceFit` of this kind, after the pass that finds how wide the PSF gets, if that varies."""
+    scales, units = scale_map(cube), cube.contents.units("exposure")
+
+    def fitting(widths: tuple[float, float] | None) -> list[Pass]:
+        source = trial_source(forward, widths, halo)
+        return [
+            kind(
+                cube,
+                nearby=source.nearby,
+                source=source,
+                shares=cube.shares,
+                exposure=band_exposure(cube),
+                scales=scales,
+                flux_units=units and f"1 / ({units})",
+            )
+        ]
+
+    if scales is None:
+        return fitting(None)
+    return lambda runner: fitting(scale_range(cube.label, scales, forward.chart, runner))
 
 
 @dataclass(frozen=True, eq=False)
 class SourceFit(CubePass):
     source: TrialSource
+    shares: tuple[float, ...]  # w
+    exposure: Array | None  # by band
+    scales: Array | None
+    flux_units: str | None
 
     whole = ("energy",)
     nanoseconds = 600.0
-    working_bytes = 96
+
+    @property
+    def working_bytes(self) -> int:
+        return 96 + 48 * len(self.shares) * ("energy" not in self.cube.sizes)
+
+    @cached_property
+    def grid(self) -> Grid:  # type: ignore[override]
+        """A block holds the exposure of each band, also where the bands are summed."""
+        if "energy" in self.cube.sizes or len(self.shares) == 1:
+            return super().grid
+        most = MOST_VOXELS // len(self.shares)
+        return fit_grid(self.cube.sizes, self.cube.arrays.values(), self.least_block(), most)
+
+    @property
+    def arrays(self) -> Iterable[Array]:
+        return [*super().arrays, *(array for array in (self.exposure, self.scales) if array is not None)]
 
     @property
     def fitted(self) -> dict[str, Variable]:
@@ -120,8 +134,7 @@ class SourceFit(CubePass):
             "amplitude_err": ("its error", "count"),
         }
         if "exposure" in self.cube.arrays:
-            units = self.source.flux_units
-            meanings |= {"flux": ("photon flux", units), "flux_err": ("its error", units)}
+            meanings |= {"flux": ("photon flux", self.flux_units), "flux_err": ("its error", self.flux_units)}
         return {
             name: Variable("float32", {"long_name": text} | ({"units": units} if units else {}))
             for name, (text, units) in meanings.items()
@@ -130,39 +143,55 @@ class SourceFit(CubePass):
     def fits(self, block: Block, data: BlockData) -> Iterator[tuple[Index, Pixels, dict[str, Floats]]]:
         """For each epoch: its index in the block, its pixels by band, and the fit at the targets."""
         around = self.surroundings(block)
-        exposures = data["exposure"].clip(0) if "exposure" in self.cube.arrays else None
+        by_band = (-1, *around.sky.shape)
+        errors = data["uncertainty"] if "uncertainty" in self.cube.arrays else None
+        scales = None
+        if self.scales is not None:
+            scales = checked_scales(self.cube.label, self._around(self.scales, block, {}, data))
         for plane in self.planes(block):
-            counts, model, used = (np.asarray(v)[plane].reshape(-1, *around.sky.shape) for v in data.pixels)
-            unmasked = around.at_targets(used.any(axis=0))
-            weights = self.source.spectrum.reshape(-1, *[1] * unmasked.ndim)
-            if exposures is not None:
-                weights = weights * [
-                    around.at_targets(band) for band in exposures[plane].reshape(counts.shape)
-                ]
-                exposure = weights.sum(axis=0)
-                weights = weights / np.where(exposure > 0, exposure, 1)
-            weights = np.broadcast_to(weights, (len(counts), *unmasked.shape))
-            fit = list(
-                np.where(unmasked, around.fit_sources(counts, model, self.source.psf, weights), np.nan)
-            )
-            if exposures is not None:
-                with np.errstate(invalid="ignore"):
-                    fit += [fit[1] / exposure, fit[2] / exposure]
-            yield plane, Pixels(counts, model, used), dict(zip(self.fitted, fit, strict=True))
+            pixels = Pixels(*(np.asarray(values)[plane].reshape(by_band) for values in data.pixels))
+            exposure = None
+            if self.exposure is not None:
+                leading = {dim: slice(i, i + 1) for dim, i in place_in(block.region, plane).items()}
+                leading["energy"] = slice(0, len(self.shares))
+                exposure = self._around(self.exposure, block, leading, data).reshape(by_band)
+            planes, unit = self._planes(pixels, exposure, None if errors is None else errors[plane].reshape(by_band))
+            ts, flux, error, mean = self.source.fit(planes, scales, around, block.region)
+            if planes.lit.shape[0] == 1:
+                fit = [ts, flux, error]
+            else:
+                mean = np.where(np.isfinite(mean), mean, 1.0)  # no usable pixel: flux 0, with an infinite error
+                fit = [ts, flux * mean, error * mean, flux / unit, error / unit]
+            unmasked = around.at_targets(np.any(pixels.use, axis=0))
+            yield plane, pixels, {name: np.where(unmasked, v, np.nan) for name, v in zip(self.fitted, fit, strict=True)}
 
+    def _around(self, array: Array, block: Block, leading: dict[str, slice], data: BlockData) -> Floats:
+        """An array in a block's window, with 0 where it is blank."""
+        window = self.surroundings(block).window(leading)
+        values, dims = np.zeros(window.shape), (*leading, *self.source.forward.chart.geometry.sizes)
+        for piece in window.pieces:
+            values[piece.target] = array.aligned(piece.source, dims, data.cache)
+        return np.where(values == values, values, 0.0)
 
-def _is_flat(geometry: ImageGeometry, spread: PointSpread) -> bool:
-    """Whether one image of the PSF serves every pixel."""
-    if not geometry.on_sky:
-        return True
-    metric = even_metric(geometry)
-    if spread.images is None and not spread.in_pixels:
-        return metric is not None
-    if geometry.edges().wraps or geometry.has_rim():
-        return False
-    # An array is in pixels. A file with a WCS is in square pixels on the sky, which these may not be.
-    square = metric is not None and np.allclose(metric / metric[0, 0], np.eye(2), atol=0.02)
-    return square or spread.image_scale is None or not spread.is_round()
+    def _planes(self, pixels: Pixels, exposure: Floats | None, errors: Floats | None) -> tuple[Planes, float]:
+        """Also gives the unit of their exposure: a power of 2, which keeps squares finite and rounds nothing."""
+        usable, unit = pixels.model > 0, 1.0
+        shares = np.reshape(self.shares, (-1, *[1] * (usable.ndim - 1)))
+        lit = (usable * shares)[None]
+        if exposure is not None and "exposure" in self.cube.arrays:
+            exposure = np.where(usable, exposure, 0.0)
+            if math.isinf(most := exposure.max()):
+                raise InputError(f"{self.cube.label}: the exposure is infinite somewhere. Mend it, or mask there.")
+            unit = 2.0 ** math.frexp(most)[1]
+            lit = np.array([exposure * (shares / unit), (exposure > 0) * shares])
+        elif exposure is not None:
+            lit = lit * exposure
+        if len(usable) == 1 and len(self.source.forward.psf) == 1:  # then the bands need not be kept apart
+            lit = lit.sum(axis=1, keepdims=True)
+        counts, uncertain = pixels.counts * usable, np.zeros((0, *usable.shape[1:]))
+        if errors is not None:
+            uncertain = np.array([values.sum(axis=0) for values in (counts, pixels.model, np.abs(errors) * usable)])
+        return Planes(counts, np.ascontiguousarray(pixels.model), lit, uncertain), unit
 
 
 @dataclass(frozen=True, eq=False)

@@ -1,0 +1,159 @@
+"""A point source that is tried at the centre of every pixel, in the quickest way that is right for a map.
+
+On an image whose pixels are all alike, one stamp of the PSF serves them all. On plate carrée one serves a
+row. Anywhere else the source is drawn anew for each pixel.
+"""
+
+import math
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+
+from skysift.kernels.drawing import Shape
+from skysift.kernels.mesh import MARGIN, Mesh
+from skysift.kernels.ts_fit import FITTED, Planes, fit_points, fit_rows, list_counts
+from skysift.kernels.types import Floats
+from skysift.models.forward import ForwardModel
+from skysift.schema import Region
+from skysift.sky.charts import lattice_mesh
+from skysift.sky.image import ImageGeometry
+from skysift.sky.lengths import Length
+from skysift.sky.neighbours.base import Neighbourhood, Surroundings
+from skysift.sky.neighbours.choosing import for_profiles, on_grid, on_sphere
+from skysift.sky.neighbours.rows import Parallels, Rows
+from skysift.sky.psf import WIDEST, ImagePsf
+from skysift.sky.scales import even_metric
+from skysift.sky.sphere import angle_of, unit_vectors
+
+_LEVELS = 24  # of stamps, for each doubling of the PSF's width
+_PIXEL_RADIUS = 1.5  # in nominal pixels, with room for those that a projection stretches
+
+
+@dataclass(frozen=True, eq=False)
+class TrialSource(ABC):
+    forward: ForwardModel
+    nearby: Neighbourhood  # how far blocks must look
+
+    @abstractmethod
+    def fit(self, planes: Planes, scales: Floats | None, around: Surroundings, region: Region) -> Floats:
+        """The values `FITTED` at each target, from one epoch of a block's window and its `psf_scale`."""
+
+    def _stamp(self, mesh: Mesh, point: Floats, scale: float = 1.0) -> Floats:
+        """The light in each pixel of a mesh, by band."""
+        reach, light = self.forward.least_reach * scale, np.zeros((len(self.forward.psf), len(mesh.centres)))
+        pixels, shares = self.forward.draw_shape(mesh, Shape(np.tile(point, (3, 1)), scale, 0.0, reach, reach))
+        light[:, pixels] = shares[0]
+        return light
+
+
+def trial_source(forward: ForwardModel, scales: tuple[float, float] | None, halo: Length | None) -> TrialSource:
+    """`scales` is the range of the cube's `psf_scale`, and `halo` how far past a block its targets lie."""
+    chart, geometry, levels = forward.chart, forward.chart.geometry, range(1)
+    if scales is not None:
+        low, high = _LEVELS * np.log2(scales)
+        levels = range(math.floor(low), math.floor(high) + 2)
+    widest = 2 ** (levels[-1] / _LEVELS)
+    if isinstance(geometry, ImageGeometry):
+        metric = even_metric(geometry) if chart.on_sphere else np.eye(2)
+        if metric is not None:
+            axes = np.linalg.cholesky(metric) * (math.pi / 180 if chart.on_sphere else 1.0)
+            half = _half_sides(forward, axes, widest, scales is None)
+            return _OneStamp(forward, on_grid(geometry, Length(max(half), True), halo, half), axes, half, levels)
+    chord = math.hypot(forward.least_reach * widest, MARGIN * _PIXEL_RADIUS * chart.pixel_size)
+    reach = Length(float(angle_of(chord)), False)
+    nearby = for_profiles(geometry, reach, halo) if scales is None else on_sphere(geometry, reach, halo)
+    return _ByRow(forward, nearby) if isinstance(nearby, Rows) else _ByPixel(forward, nearby)
+
+
+def _half_sides(forward: ForwardModel, axes: Floats, scale: float, is_fixed: bool) -> tuple[int, int]:
+    """The rows and columns on each side of a stamp's centre."""
+    psf = forward.psf
+    if isinstance(psf, ImagePsf):
+        half = np.floor(psf.half_sides * scale + (0.0 if psf.is_stamp and is_fixed else 0.99))
+    else:
+        diagonal = max(np.linalg.norm([(1, 1), (1, -1)] @ axes, axis=1))
+        reach = math.hypot(forward.least_reach * scale, MARGIN * diagonal / 2)
+        half = np.floor(reach * np.linalg.norm(np.linalg.inv(axes), axis=0))[::-1]
+    rows, columns = half.clip(max=min(max(forward.chart.geometry.sizes.values()), WIDEST // 2)).tolist()
+    return int(rows), int(columns)
+
+
+def _for_bands(stamps: Floats, planes: Planes) -> Floats:
+    return np.array(np.broadcast_to(stamps, (len(stamps), planes.lit.shape[1], *stamps.shape[2:])), order="C")
+
+
+@dataclass(frozen=True, eq=False)
+class _OneStamp(TrialSource):
+    axes: Floats  # the steps of a column and of a row, in the chart's unit
+    half: tuple[int, int]
+    levels: range
+
+    @cached_property
+    def _stamps(self) -> Floats:
+        psf, (rows, columns) = self.forward.psf, self.half
+        if isinstance(psf, ImagePsf) and psf.is_stamp and len(self.levels) == 1:
+            top, left = np.array(psf.images.shape[1:]) // 2 - self.half
+            return psf.images[None, :, top : top + 2 * rows + 1, left : left + 2 * columns + 1]
+        y, x = np.mgrid[-rows - 0.5 : rows + 1, -columns - 0.5 : columns + 1]
+        mesh = lattice_mesh(np.stack([x, y], axis=-1) @ np.pad(self.axes, [(0, 0), (0, 1)]), False)
+        stamps = [self._stamp(mesh, np.zeros(3), 2 ** (level / _LEVELS)) for level in self.levels]
+        return np.reshape(stamps, (len(stamps), len(psf), 2 * rows + 1, 2 * columns + 1))
+
+    def fit(self, planes: Planes, scales: Floats | None, around: Surroundings, region: Region) -> Floats:
+        out = np.empty((len(FITTED), *around.at_targets(planes.counts[0]).shape))
+        levels = np.zeros((0, 0))
+        if scales is not None:
+            levels = _LEVELS * np.log2(around.at_targets(scales)) - self.levels.start
+            levels = levels.clip(0, len(self.levels) - 1)
+        fit_rows(planes, list_counts(planes), _for_bands(self._stamps, planes), levels, 0, out.shape[1], out)
+        return out
+
+
+@dataclass(frozen=True, eq=False)
+class _ByRow(TrialSource):
+    nearby: Rows
+
+    def fit(self, planes: Planes, scales: Floats | None, around: Surroundings, region: Region) -> Floats:
+        out = np.zeros((len(FITTED), *around.at_targets(planes.counts[0]).shape))
+        rows, columns = (np.subtract(planes.counts.shape[1:], out.shape[1:]) // 2).tolist()
+        first = (region["y"].start + region["y"].stop - out.shape[1]) // 2
+        listed = list_counts(planes)
+        for i, row in enumerate(range(first, first + out.shape[1])):
+            if 0 <= row < len(self.nearby.geometry.rows):
+                stamps = _for_bands(self._on_row(row, rows, columns)[None], planes)
+                fit_rows(planes, listed, stamps, np.zeros((0, 0)), i, i + 1, out)
+        return out
+
+    def _on_row(self, row: int, rows: int, most_columns: int) -> Floats:
+        grid = self.nearby.shape
+        assert isinstance(grid, Parallels)
+        reach, around = math.radians(self.nearby.reach.value), round(2 * math.pi / grid.column)
+        half = int(min(grid.half_widths(row, row + np.arange(-rows, rows + 1), reach).max(), most_columns))
+        lat = np.degrees(grid.first + grid.step * (row + np.arange(-rows - 0.5, rows + 1))).clip(-90, 90)
+        lon = np.degrees(grid.column * np.arange(-half - 0.5, half + 1))
+        mesh = lattice_mesh(np.moveaxis(unit_vectors(lon, lat[:, None]), 0, -1), True)
+        centre = unit_vectors(0.0, math.degrees(grid.first + grid.step * row))
+        stamp = self._stamp(mesh, centre).reshape(-1, 2 * rows + 1, 2 * half + 1)
+        if self.nearby.edges.wraps:
+            stamp[..., : max(2 * half + 1 - around, 0)] = 0  # once around at most
+        return stamp
+
+
+@dataclass(frozen=True, eq=False)
+class _ByPixel(TrialSource):
+    def fit(self, planes: Planes, scales: Floats | None, around: Surroundings, region: Region) -> Floats:
+        size, shape = planes.counts[0].size, planes.counts.shape[1:]
+        pixels = around.pixels(np.arange(size))
+        places = np.flatnonzero(pixels >= 0)
+        numbers = np.zeros(size, np.int64)  # in the mesh, from 1
+        numbers[places] = np.arange(1, len(places) + 1)
+        targets = around.at_targets(numbers.reshape(shape)) - 1
+        real = targets >= 0
+        flat = Planes(*(v.reshape(*v.shape[: v.ndim - len(shape)], size).take(places, -1) for v in planes))
+        widths = np.ones(real.sum()) if scales is None else scales.ravel()[places[targets[real]]]
+        forward, out = self.forward, np.zeros((len(FITTED), *targets.shape))
+        mesh = forward.chart.mesh(pixels[places])
+        out[:, real] = fit_points(flat, forward.arrays, mesh, targets[real], widths, forward.least_reach)
+        return out

@@ -1,0 +1,80 @@
+"""The exposure that a source's photons meet in each band, and the variables of a cube after its sums."""
+
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from skysift.cube.arrays import Derived, Scalar, Usable
+from skysift.cube.selection import Cube
+from skysift.schema import Region
+from skysift.store.arrays import Array, Cache
+
+
+def band_exposure(cube: Cube) -> Array | None:
+    """By band, also where the bands are summed. A sum takes it only from the voxels whose counts it takes.
+
+    A cube without an exposure has 1, shared among the epochs that are summed, so that a flux is counts.
+    None stands for 1 everywhere.
+    """
+    if not cube.summed:
+        return cube.arrays.get("exposure")
+    epochs = cube.all_sizes["time"] if "time" in cube.summed else 1
+    return _BandExposure(cube, cube.arrays.get("exposure") or Scalar(1 / epochs))
+
+
+def after_sums(cube: Cube, names: list[str]) -> dict[str, Array]:
+    """Those of some selected variables that a cube has, for a new cube. A sum leaves NaN where it is masked."""
+    arrays = {name: cube.arrays[name] for name in names if name in cube.arrays}
+    if not cube.summed:
+        return arrays | ({"mask": Usable([arrays["mask"]])} if "mask" in arrays else {})
+    return {
+        name: array if name == "psf_scale" and not set(array.dims) & set(cube.summed) else Summed(cube, name)
+        for name, array in arrays.items()
+        if name != "mask"
+    }
+
+
+class Summed(Derived):
+    """A variable of a cube whose bands or epochs are summed; NaN where masked."""
+
+    def __init__(self, cube: Cube, name: str) -> None:
+        super().__init__(list(cube.arrays.values()), cube.sizes, np.dtype(np.float64))
+        self._cube, self._name = cube, name
+
+    def read(self, region: Region, cache: Cache) -> NDArray[Any]:
+        own = dict(zip(self.dims, self.slices(region), strict=True))
+        with self._cube.refusing(own):
+            counts, model, used = self._cube.pixels(own, cache).cleaned()
+        pair = {"counts": counts, "model": model}
+        return np.where(used, pair[self._name] if self._name in pair else self._cube.values(self._name, own, cache), np.nan)
+
+
+class _BandExposure(Derived):
+    def __init__(self, cube: Cube, exposure: Array) -> None:
+        sizes = {dim: size for dim, size in cube.all_sizes.items() if dim in cube.sizes or dim == "energy"}
+        super().__init__(list(cube.arrays.values()), sizes, np.dtype(np.float64))
+        self._cube, self._arrays = cube, dict(cube.arrays, exposure=exposure)
+
+    def conversion(self) -> dict[str, Any]:
+        return {"cube": self._cube.settings()}
+
+    def read(self, region: Region, cache: Cache) -> NDArray[Any]:
+        own, cube = dict(zip(self.dims, self.slices(region), strict=True)), self._cube
+        summed = tuple(dim for dim in cube.summed if dim != "energy")
+        if "energy" not in cube.totalled:
+            return _usable_exposure(cube.with_arrays(self._arrays, summed), own, cache)
+        # Where the model is a total, a pixel has all its bands or none.
+        flat = {dim: part for dim, part in own.items() if dim != "energy"}
+        with cube.refusing(flat):
+            used = np.expand_dims(cube.pixels(flat, cache).cleaned()[2], self.dims.index("energy"))
+        unmodelled = cube.with_arrays({**self._arrays, "model": cube.arrays["counts"]}, summed)
+        return _usable_exposure(unmodelled, own, cache) * used
+
+
+def _usable_exposure(cube: Cube, region: Region, cache: Cache) -> NDArray[Any]:
+    exposure = cube.values("exposure", region, cache)
+    if cube.summed:
+        return exposure
+    with cube.refusing(region):
+        return exposure * cube.pixels(region, cache).cleaned()[2]
