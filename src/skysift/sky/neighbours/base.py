@@ -50,10 +50,6 @@ class Surroundings(ABC):
         """The same around the block's own pixels. Those that are not `wanted` may get 0."""
 
     @abstractmethod
-    def fit_sources(self, counts: Floats, model: Floats, psf: Any, weights: Floats) -> Floats:
-        """ts, amplitude and its error at each target, from planes and weights by band."""
-
-    @abstractmethod
     def pixels(self, places: Indices) -> Indices:
         """Positions in the flattened sky of the whole cube."""
 

@@ -71,9 +71,6 @@ class _CellSurroundings(PointSurroundings):
             own,
         )
 
-    def _solid_angles(self, vectors: Floats) -> Floats:
-        return np.ones(vectors.shape[1])
-
 
 def _tiles_near(tiles: Indices, nside: int, reach: float) -> Indices:
     """Walk down from the base cells, keeping those that may come within `reach` degrees of the tiles."""

@@ -36,7 +36,7 @@ def for_profiles(geometry: Geometry, reach: Length, halo: Length | None) -> Neig
         total = sum(part.value for part in (reach, halo) if part)
         if (shape := _parallels(geometry, total)) is not None:
             return RowNeighbourhood(geometry, reach, halo, geometry.edges(), shape)
-    return on_sphere(geometry, reach, halo, beyond=True)
+    return on_sphere(geometry, reach, halo)
 
 
 def on_grid(
@@ -65,8 +65,7 @@ def widest_on_grid(geometry: Geometry) -> float:
     return math.inf if edges.top is None and edges.bottom is None else geometry.sizes["x"] // 4 - 0.01
 
 
-def on_sphere(geometry: Geometry, reach: Length, halo: Length | None, beyond: bool = False) -> Neighbourhood:
-    """`beyond` includes the sky past an image's edge."""
+def on_sphere(geometry: Geometry, reach: Length, halo: Length | None) -> Neighbourhood:
     from skysift.sky.neighbours.cells import (
         CellNeighbourhood,  # these load SciPy's trees, which rows do not need
     )
@@ -76,7 +75,7 @@ def on_sphere(geometry: Geometry, reach: Length, halo: Length | None, beyond: bo
     return (
         CellNeighbourhood(geometry, reach, halo)
         if isinstance(geometry, HealpixGeometry)
-        else TileNeighbourhood.of(geometry, reach, halo, beyond)
+        else TileNeighbourhood.of(geometry, reach, halo)
     )
 
 

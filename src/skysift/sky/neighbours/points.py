@@ -1,6 +1,5 @@
 """Neighbours by true distance in any geometry: pixels become points on the sphere, read in tiles."""
 
-import math
 from abc import abstractmethod
 from dataclasses import dataclass
 from functools import cached_property
@@ -11,7 +10,6 @@ from numpy.typing import NDArray
 
 from skysift.kernels.discs import NOWHERE, Tree, build_tree, point_sums
 from skysift.kernels.leaf_pairs import LEAF
-from skysift.kernels.source_fit import fit_points
 from skysift.kernels.types import Floats, Indices
 from skysift.sky.lengths import Length
 from skysift.sky.neighbours.base import TOLERANCE, Surroundings
@@ -41,10 +39,6 @@ class PointSurroundings(Surroundings):
 
     @abstractmethod
     def _locate(self) -> Points: ...
-
-    @abstractmethod
-    def _solid_angles(self, vectors: Floats) -> Floats:
-        """Of each point, in any unit."""
 
     @cached_property
     def _points(self) -> Points:
@@ -108,18 +102,6 @@ class PointSurroundings(Surroundings):
         return point_sums(
             tuple(self._tree), *planes, leaves, chord(self._degrees(radius, self._pixel_degrees))
         )
-
-    def fit_sources(self, counts: Floats, model: Floats, psf: Any, weights: Floats) -> Floats:
-        profiles, reach = psf
-        counts, model = (np.array([self._as_points(plane) for plane in planes]) for planes in (counts, model))
-        return fit_points(
-            self._tree, self._areas, counts, model, self._leaves, profiles, math.radians(reach), weights
-        )
-
-    @cached_property
-    def _areas(self) -> Floats:
-        areas = np.nan_to_num(self._solid_angles(self._points.vectors))
-        return np.pad(areas, (0, self._tree.points.shape[1] - len(areas)))
 
     def pixels(self, places: Indices) -> Indices:
         return self._points.pixels[places]

@@ -8,7 +8,6 @@ import numpy as np
 from numpy.typing import NDArray
 
 from skysift.kernels.discs import row_sums
-from skysift.kernels.source_fit import ImageFit
 from skysift.kernels.types import Floats, Indices
 from skysift.schema import Region
 from skysift.sky.image import ImageGeometry
@@ -33,26 +32,6 @@ class Parallels:
         share = room / np.maximum(np.cos(here) * np.cos(there), 1e-300)  # by the haversine formula
         half = np.where(share >= 1, np.inf, 2 * np.arcsin(np.sqrt(share.clip(0, 1))) / self.column)
         return np.where(room < 0, -1, half)
-
-    def psf_on(self, row: int, profiles: Floats, degrees: float, most: tuple[int, int]) -> Floats:
-        """Profiles times solid angle around a pixel of a row, cut to `most` rows and columns each way.
-
-        They sum to 1 over the sky, within the map or not.
-        """
-        radius, around = math.radians(min(degrees, 180)) * (1 + 1e-12), round(2 * math.pi / self.column)
-        rows = row + np.arange(-(reach := int(radius / abs(self.step))), reach + 1)
-        here, there = self.first + self.step * row, self.first + self.step * rows[:, None]
-        half = int(min(self.half_widths(row, rows, radius).max(), around // 2))
-        columns = np.arange(-half, half + 1)
-        areas = np.maximum(np.cos(there), 1e-6) * (np.abs(there) < math.pi / 2 + 0.05 * abs(self.step))
-        across = abs(math.cos(here)) * np.abs(np.cos(there)) * np.sin(columns * self.column / 2) ** 2
-        apart = 2 * np.arcsin(np.sqrt(np.minimum(np.sin((there - here) / 2) ** 2 + across, 1)))
-        areas = areas * (apart <= radius) * (columns > half - around)  # once around at most
-        nodes = np.linspace(0, math.radians(degrees), profiles.shape[1])
-        psf = np.array([np.interp(apart, nodes, profile) * areas for profile in profiles])
-        return _inset(
-            psf / psf.sum(axis=(1, 2), keepdims=True), (max(reach - most[0], 0), max(half - most[1], 0))
-        )
 
 
 @dataclass(frozen=True, eq=False)
@@ -145,17 +124,6 @@ class _RowSurroundings(Surroundings):
         for plane, sums in zip((first, second), out, strict=True):
             row_sums(np.require(plane, np.float64, ["C", "W"]), low, high, *self._reach, sums)
         return out
-
-    def fit_sources(self, counts: Floats, model: Floats, psf: Any, weights: Floats) -> Floats:
-        fit, parallels = ImageFit(counts, model, weights), self._rows.shape
-        if self._rows.box:
-            fit.fill(psf, range(len(self._targets)))
-        else:
-            assert isinstance(parallels, Parallels)
-            for i, row in enumerate(self._targets):
-                if 0 <= row < len(self._rows.geometry.rows):
-                    fit.fill(parallels.psf_on(row, psf[0], psf[1], self._reach), range(i, i + 1))
-        return fit.out
 
     def _indices(self, places: Indices) -> tuple[Indices, Indices]:
         y, x = np.divmod(places, self.sky.shape[1])

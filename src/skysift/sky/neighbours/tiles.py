@@ -5,9 +5,7 @@ from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
-from astropy.coordinates import offset_by
 from scipy.ndimage import binary_dilation
-from scipy.spatial import cKDTree
 
 from skysift.kernels.discs import NOWHERE
 from skysift.kernels.types import Floats, Indices
@@ -17,18 +15,14 @@ from skysift.sky.lengths import Length
 from skysift.sky.neighbours.base import Neighbourhood, Surroundings
 from skysift.sky.neighbours.points import Points, PointSurroundings
 from skysift.sky.scales import in_degrees, pixel_degrees, vectors_at
-from skysift.sky.sphere import angle_of, chord, lonlat_of, to_pixel
+from skysift.sky.sphere import chord
 from skysift.sky.windows import Piece, Window
 
 _SIDE = 32
 _EVERY = np.arange(_SIDE, dtype=np.float64)
 _SPARSE = np.linspace(0, _SIDE - 1, 5)
 _AROUND = np.ones((3, 3), bool)
-_BEARINGS = np.linspace(0, 2 * np.pi, 32, endpoint=False)
 _BATCH = 512  # tiles
-_NUDGE = 1e-3  # pixels, for derivatives
-
-_EQUAL_AREA = ("AIT", "MOL", "SFL", "PAR", "ZEA", "CEA", "HPX")
 
 
 def _z_order(y: Indices, x: Indices) -> Indices:
@@ -45,22 +39,14 @@ class TileNeighbourhood(Neighbourhood):
     balls: Floats  # for each: the x, y, z and radius of a ball around its pixels
 
     @staticmethod
-    def of(geometry: ImageGeometry, reach: Length, halo: Length | None, beyond: bool) -> "TileNeighbourhood":
-        """`beyond` adds the tiles outside the image over which a PSF is normalised."""
+    def of(geometry: ImageGeometry, reach: Length, halo: Length | None) -> "TileNeighbourhood":
         shape = [-(-size // _SIDE) for size in geometry.sizes.values()]
         places = np.indices(shape).reshape(2, -1)
         balls, valid = _balls(geometry, places, _SPARSE)
         valid = valid.reshape(shape)
         rim = (valid < 1) & (binary_dilation(valid > 0, _AROUND) | (valid.size < 64))
         balls[rim.ravel()] = _balls(geometry, places[:, rim.ravel()], _EVERY)[0]  # no sliver of sky is missed
-        if not beyond:
-            return TileNeighbourhood(geometry, reach, halo, places, balls)
-        outer = binary_dilation(valid < 1, _AROUND, border_value=1).ravel() & (balls[:, 0] != NOWHERE)
-        if outer.any():
-            more = _beyond(geometry, shape, places[:, outer], balls[outer], in_degrees(reach, geometry))
-            places, balls = np.hstack([places, more[0]]), np.vstack([balls, more[1]])
-        order = np.lexsort(places[::-1])
-        return TileNeighbourhood(geometry, reach, halo, places[:, order], balls[order])
+        return TileNeighbourhood(geometry, reach, halo, places, balls)
 
     def _surroundings(self, region: Region) -> Surroundings:
         return _TileSurroundings(self, region)
@@ -91,38 +77,6 @@ def _balls(geometry: ImageGeometry, tiles: Indices, steps: Floats) -> tuple[Floa
         balls[part] = np.vstack([np.where(on_sky, centre, NOWHERE), radius + sum(gaps)]).T
         valid[part] = on_sky / len(steps) ** 2
     return balls, valid
-
-
-def _beyond(
-    geometry: ImageGeometry, shape: list[int], outer: Indices, balls: Floats, reach: float
-) -> tuple[Indices, Floats]:
-    """The tiles outside an image that may be within `reach` degrees of its outer ones, and their balls.
-
-    Past a pole or the rim they lie far off in the plane, so the search also starts from circles on the sky.
-    """
-    lon, lat = np.radians(lonlat_of(balls.T[:3, :, None]))
-    radii = np.radians(angle_of(balls[:, 3:]) + reach)
-    circles = offset_by(lon, lat, _BEARINGS, radii)
-    x, y = to_pixel(geometry.wcs(), *(angle.deg.ravel() for angle in circles))
-    starts = np.floor((np.array([y, x])[:, np.isfinite(x + y)] + 0.5) / _SIDE)
-    farthest = max(*shape, 360 / (pixel_degrees(geometry) or 1) / _SIDE) + 1  # some planes have no end
-    centres, limit = cKDTree(balls[:, :3]), chord(1.001 * reach) + balls[:, 3].max()
-
-    steps = np.indices((3, 3)).reshape(2, 1, -1) - 1
-    seen: set[tuple[int, int]] = set()
-    found, front = [(np.zeros((2, 0), np.int64), np.zeros((0, 4)))], np.hstack([outer, starts])
-    while front.size:
-        front = (np.unique(front, axis=1)[..., None] + steps).reshape(2, -1)
-        outside = np.maximum(-front, front - np.array(shape)[:, None] + 1).max(axis=0)
-        front = front[:, (outside > 0) & (outside <= farthest)].astype(np.int64)
-        new = set(zip(*front.tolist(), strict=True)) - seen
-        seen |= new
-        tiles = np.array(list(new), np.int64).reshape(-1, 2).T
-        around, valid = _balls(geometry, tiles, _SPARSE)
-        around[valid < 1] = _balls(geometry, tiles[:, valid < 1], _EVERY)[0]
-        near = (around[:, 0] != NOWHERE) & (centres.query(around[:, :3])[0] - around[:, 3] <= limit)
-        found.append((front := tiles[:, near], around[near]))
-    return np.hstack([tiles for tiles, _ in found]), np.vstack([around for _, around in found])
 
 
 class _TileSurroundings(PointSurroundings):
@@ -175,9 +129,9 @@ class _TileSurroundings(PointSurroundings):
         """Of each tile, in an order that keeps neighbours together."""
         return np.argsort(np.argsort(_z_order(*(self._tiles - self._tiles.min(axis=1, keepdims=True)))))
 
-    def _vectors(self, nudge: Floats) -> Floats:
+    def _vectors(self) -> Floats:
         order = np.argsort(self._rank)
-        found = _lattice(self._geometry, self._tiles[:, order] + nudge[:, None] / _SIDE, _EVERY)
+        found = _lattice(self._geometry, self._tiles[:, order], _EVERY)
         return found.reshape(3, len(order), -1).take(np.argsort(_WITHIN, None), axis=2).reshape(3, -1)
 
     def _locate(self) -> Points:
@@ -191,16 +145,4 @@ class _TileSurroundings(PointSurroundings):
         starts = down % _SIDE * self.sky.shape[1] + tile * _SIDE + xs.start % _SIDE
         own = starts[:, None] + np.arange(xs.stop - xs.start)
         of_place = (self._rank[:, None] * _SIDE**2 + _WITHIN[:, None, :]).ravel()
-        return Points(self._vectors(np.zeros(2)), of_place, pixels, own)
-
-    def _solid_angles(self, vectors: Floats) -> Floats:
-        wcs = self._geometry.wcs()
-        if wcs.wcs.ctype[0][5:] in _EQUAL_AREA and not wcs.has_distortion:
-            return np.ones(vectors.shape[1])
-        nominal, sides = (math.radians(self._pixel_degrees) * _NUDGE) ** 2, []
-        for nudge in np.eye(2) * _NUDGE:
-            side = self._vectors(nudge) - vectors
-            if (np.isnan(side[0]) & np.isfinite(vectors[0])).any():  # on the sky's rim, step inward
-                side = np.where(np.isnan(side), vectors - self._vectors(-nudge), side)
-            sides.append(side)
-        return np.fmax(np.linalg.norm(np.cross(sides[0], sides[1], axis=0), axis=0) / nominal, 1e-6)
+        return Points(self._vectors(), of_place, pixels, own)
