@@ -1,6 +1,7 @@
 import numpy as np
 import pytest
 import xarray as xr
+from samples import make_cube, unmasked
 
 import skysift
 
@@ -38,3 +39,19 @@ def test_the_model_lacks_the_bubbles_and_the_listed_sources_and_nothing_else():
 def test_impossible_shapes_are_refused(shape):
     with pytest.raises(skysift.OptionError, match="shape must be"):
         skysift.simulate(shape)
+
+
+def test_counts_like_a_cubes_are_poisson_about_its_model_for_any_chunks(small_blocks):
+    cube = make_cube((3, 60, 70), level=5, masked=True)
+
+    drawn = skysift.simulate(like=cube, seed=1)
+
+    used = unmasked(cube)[0].notnull()
+    assert (unmasked(drawn)[0].notnull() == used).all()
+    pulls = ((drawn.counts - cube.model) / np.sqrt(cube.model)).where(used & (cube.model > 0.5))
+    assert abs(pulls.mean()) < 0.04 and pulls.std() == pytest.approx(1, abs=0.03)
+    assert (skysift.simulate(like=cube.chunk(y=7, energy=1), seed=1).counts == drawn.counts).all()
+    assert (skysift.simulate(like=cube, seed=2).counts != drawn.counts).any()
+    assert skysift.simulate(like=cube[["model"]]).counts.sum() > drawn.counts.sum()
+    with pytest.raises(skysift.OptionError, match="Drop --shape"):
+        skysift.simulate((4, 4), like=cube)

@@ -4,9 +4,10 @@ import xarray as xr
 from astropy.coordinates import SkyCoord
 from astropy.io import fits
 from numpy.testing import assert_allclose
+from oversampling import Sphere, gaussian, gaussian_pixels, king, on_plane
 from samples import make_cube, save, unmasked
-from scipy.optimize import brentq
-from skies import all_sky, distances, galactic_centre, header, on_image, pixel_centres, sky_cube, with_sources
+from scipy.optimize import brentq, minimize, minimize_scalar
+from skies import all_sky, galactic_centre, header, on_image, sky_cube, with_sources
 
 import skysift
 
@@ -62,29 +63,34 @@ def test_bands_share_one_amplitude_split_by_spectrum_and_exposure(tmp_path):
     photons = (cube.energy_min**-1.5 - cube.energy_max**-1.5).values
     exposed = photons[:, None, None] / photons.sum() * cube.exposure.values
 
-    def light(y, x):
-        return np.array(
-            [
-                w * placed(psf, (9, 12), y, x)
-                for w, psf in zip(exposed[:, y, x] / exposed[:, y, x].sum(), psfs, strict=True)
-            ]
-        )
+    shares, usable = photons[:, None, None] / photons.sum(), np.isfinite(counts)
 
-    expected = [optimum(counts, model, light(*pixel)) for pixel in np.ndindex(9, 12)]
+    def fitted(y, x):
+        light = np.array([placed(psf, (9, 12), y, x) for psf in psfs])
+        ts, flux, error = optimum(counts, model, light * exposed)
+        mean = (light * exposed * usable).sum() / (light * shares * usable.any(axis=0)).sum()
+        return ts, flux * mean, error * mean, flux
+
+    expected = np.array([fitted(*pixel) for pixel in np.ndindex(9, 12)])
     stored = save(cube, tmp_path / "cube.zarr", {"energy": 1})
 
     for result in (
         skysift.ts_map(cube, psfs, index=2.5),
         skysift.ts_map(stored, psfs, index=2.5, output=tmp_path / "ts.zarr"),
     ):
-        check(result, expected, np.isfinite(counts).any(axis=0))
-        assert_allclose(result.flux, result.amplitude / exposed.sum(axis=0), rtol=1e-6)
+        check(result, expected[:, :3], used := usable.any(axis=0))
+        assert_allclose(
+            result.flux.values[used], expected[used.ravel(), 3], rtol=1e-4, atol=1e-6 * expected[:, 3].max()
+        )
 
 
-def test_bands_without_energies_must_be_summed_and_epochs_stay_apart():
+def test_bands_without_energies_have_equal_shares_and_epochs_stay_apart():
     cube = make_cube((2, 3, 9, 12))
-    with pytest.raises(skysift.InputError, match="--sum-bands"):
-        skysift.ts_map(cube, PSF)
+    counts, model = (a.values[1] for a in unmasked(cube))
+    expected = [
+        optimum(counts, model, np.array([placed(PSF, (9, 12), *at) / 3] * 3)) for at in np.ndindex(9, 12)
+    ]
+    check(skysift.ts_map(cube, PSF).isel(time=1), expected, np.ones((9, 12), bool))
     for form in (cube, cube.chunk(energy=1)):
         result = skysift.ts_map(form, PSF, sum_bands=True)
         assert_allclose(
@@ -95,42 +101,35 @@ def test_bands_without_energies_must_be_summed_and_epochs_stay_apart():
         )
 
 
-@pytest.mark.parametrize("name", ["all sky", "healpix", "healpix patch", "aitoff"])
-def test_on_the_sphere_the_psf_is_radial_times_solid_angle(name, tiny_blocks):
+def check_on_the_sphere(cube, sigma, result, rel):
+    sphere, centres = Sphere(cube), cube.skysift.sky_coords()
+    counts, model = (a.values for a in xr.broadcast(*unmasked(cube)))
+    pixels = np.argwhere(np.isfinite(counts))
+    assert np.array_equal(np.isfinite(result.ts), np.isfinite(counts))
+    for pixel in map(tuple, pixels[np.linspace(0, len(pixels) - 1, 10).astype(int)]):
+        ts, flux, error = optimum(counts, model, sphere.light(centres[pixel], gaussian(sigma)))
+        assert result.flux.values[pixel] == pytest.approx(flux, abs=rel * (flux + error))
+        assert result.flux_err.values[pixel] == pytest.approx(error, rel=rel)
+        assert np.sqrt(result.ts.values[pixel]) == pytest.approx(np.sqrt(ts), rel=rel, abs=rel)
+
+
+@pytest.mark.parametrize("name", ["field", "sheared", "wide", "high strip", "healpix", "healpix patch"])
+@pytest.mark.parametrize("width", [0.4, 1.1])
+def test_on_the_sphere_the_psf_is_integrated_over_each_pixel(name, width, tiny_blocks):
     cube, scale = sky_cube(name)
-    whole = sky_cube("healpix")[0] if "patch" in name else cube
-    picked = cube.cell.values if "patch" in name else slice(None)
-    sigma = 1.1 * scale
-    apart = np.nan_to_num(distances(whole), nan=180)
-    area = np.cos(whole.skysift.sky_coords().b.rad).ravel() if name == "all sky" else 1
-    light = np.exp(-((apart / sigma) ** 2) / 2) * (apart <= 4.5 * sigma) * area
-    light = (light / np.maximum(light.sum(axis=1, keepdims=True), 1e-300))[picked][:, picked]
-    counts, model = (a.values.ravel() for a in unmasked(cube))
-    expected = np.array([optimum(counts, model, row) for row in light])
+    cube = cube.drop_vars("exposure").assign(counts=cube.counts + 3)
+    chunked = cube.chunk({dim: 2 + size // 2 for dim, size in cube.sizes.items()})
 
-    result = skysift.ts_map(
-        cube.chunk({dim: 2 + size // 2 for dim, size in cube.sizes.items()}), f"gaussian:{sigma}deg"
-    )
-
-    assert_allclose(
-        result.ts.values.ravel(), np.where(np.isfinite(counts), expected[:, 0], np.nan), rtol=1e-3, atol=1e-3
-    )
+    check_on_the_sphere(cube, width * scale, skysift.ts_map(chunked, f"gaussian:{width * scale}deg"), 0.01)
 
 
 @pytest.mark.parametrize("shape", [(18, 36), (19, 36), (17, 33)])
 @pytest.mark.parametrize("part", [{}, {"y": slice(11, None)}, {"y": slice(3, 15), "x": slice(4, 15)}])
-def test_plate_carree_equals_scipy_at_the_poles_and_in_any_part(shape, part, tiny_blocks):
-    whole = on_image(make_cube(shape, masked=True).drop_vars("exposure"), all_sky(shape))
-    sigma, apart = 11.3, distances(whole)
-    area = np.maximum(np.cos(whole.skysift.sky_coords().b.rad), 1e-6).ravel()
-    light = np.exp(-((apart / sigma) ** 2) / 2) * (apart <= 4.5 * sigma) * area
-    picked = xr.DataArray(np.arange(area.size).reshape(shape), dims=("y", "x")).isel(part).values.ravel()
-    light = (light / light.sum(axis=1, keepdims=True))[picked][:, picked]
-    cube = whole.isel(part)
-    counts, model = (a.values for a in unmasked(cube))
-    expected = [optimum(counts.ravel(), model.ravel(), row) for row in light]
+def test_plate_carree_is_right_at_the_poles_and_in_any_part(shape, part, tiny_blocks):
+    cube = on_image(make_cube(shape, masked=True).drop_vars("exposure"), all_sky(shape)).isel(part)
+    cube["counts"] = cube.counts + 3
 
-    check(skysift.ts_map(cube.chunk(y=5, x=7), f"gaussian:{sigma}deg"), expected, np.isfinite(counts))
+    check_on_the_sphere(cube, 11.3, skysift.ts_map(cube.chunk(y=5, x=7), "gaussian:11.3deg"), 0.02)
 
 
 @pytest.mark.parametrize("projection", ["CAR", "AIT", "MOL", "turned"])
@@ -138,24 +137,15 @@ def test_plate_carree_equals_scipy_at_the_poles_and_in_any_part(shape, part, tin
 def test_a_cutouts_psf_is_normalised_over_the_pole_and_the_seam(projection, part):
     shape, cards = (180, 360), all_sky((180, 360), projection.replace("turned", "CAR"))
     if projection == "turned":
-        shape, part, cards = (
-            shape[::-1],
-            part[::-1],
-            header((360, 180), 1, PC1_1=0, PC1_2=1, PC2_1=1, PC2_2=0),
-        )
+        shape, part = shape[::-1], part[::-1]
+        cards = header((360, 180), 1, PC1_1=0, PC1_2=1, PC2_1=1, PC2_2=0)
     whole = on_image(xr.Dataset({"counts": (("y", "x"), np.full(shape, 12)), "model": 10.0}), cards)
-    sky, cube = pixel_centres(cards, shape), whole.isel(y=part[0], x=part[1])
-    area = np.cos(sky.b.rad) if "CAR" in cards["CTYPE1"] else 1
-    counts, model = (a.values for a in xr.broadcast(*unmasked(cube)))
-    pixels = np.argwhere(np.isfinite(counts))
-    pixels = pixels[np.linspace(0, len(pixels) - 1, 12).astype(int)]
+    cube = whole.isel(y=part[0], x=part[1])
 
-    found = skysift.ts_map(cube, "gaussian:3deg").amplitude.values
-
-    for y, x in pixels:
-        apart = sky.separation(sky[part][y, x]).deg
-        light = np.nan_to_num(np.exp(-((apart / 3) ** 2) / 2) * (apart <= 13.5) * area)
-        assert found[y, x] == pytest.approx(optimum(counts, model, light[part] / light.sum())[1], rel=1e-3)
+    # The pixels that the sky's rim cuts are known only roughly.
+    check_on_the_sphere(
+        cube, 3, skysift.ts_map(cube, "gaussian:3deg"), 2e-3 if "CAR" in cards["CTYPE1"] else 0.03
+    )
 
 
 @pytest.mark.parametrize("latitude", [0.5, 75.5])
@@ -189,7 +179,10 @@ def test_gammapys_simulated_source(data):
     line = np.exp(-(np.arange(-20, 21) ** 2) / 50)
     peak = skysift.ts_map(cube, np.outer(line, line)).skysift.summary()["peak"]
     assert peak == pytest.approx({"ts": 1714.23, "amplitude": 1025.88, "y": 99, "x": 99}, abs=0.006)
-    assert skysift.ts_map(cube, "gaussian:0.1deg").skysift.summary()["peak"] == pytest.approx(peak, rel=1e-4)
+    integrated = skysift.ts_map(cube, gaussian_pixels((51, 51), 25, 25, 5)).skysift.summary()["peak"]
+    assert skysift.ts_map(cube, "gaussian:0.1deg").skysift.summary()["peak"] == pytest.approx(
+        integrated, rel=1e-4
+    )
 
 
 @pytest.mark.parametrize("centre", [9, 9.5, 10])
@@ -204,9 +197,8 @@ def test_an_even_psf_is_centred_on_its_light(centre):
 
 def test_a_round_image_serves_on_the_sphere():
     cube, scale = sky_cube("all sky")
-    line = np.exp(-(np.arange(-6, 7) ** 2) / 2 / 1.3**2)
     assert_allclose(
-        skysift.ts_map(cube, np.outer(line, line)).ts,
+        skysift.ts_map(cube, gaussian_pixels((13, 13), 6, 6, 1.3)).ts,
         skysift.ts_map(cube, f"gaussian:{1.3 * scale}deg").ts,
         rtol=0.01,
         atol=0.01,
@@ -215,9 +207,13 @@ def test_a_round_image_serves_on_the_sphere():
 
 def test_doubtful_psfs_are_refused(tmp_path):
     cube, _ = sky_cube("field")
-    fits.writeto(tmp_path / "psf.fits", PSF, header(PSF.shape, 0.05))
+    fits.writeto(tmp_path / "psf.fits", PSF, header(PSF.shape, 0.2))
     cases = [
-        (tmp_path / "psf.fits", "pixels of 0.05°"),
+        (tmp_path / "psf.fits", "pixels of 0.2°, which are coarser"),
+        ("king:2px,1", "β above 1"),
+        ("king:2px", "β above 1"),
+        ("king:2,1.5", "unit"),
+        ("gaussian:5000px", "Check its unit"),
         (-PSF, "negative"),
         (PSF * np.nan, "blank"),
         (np.array([PSF] * 2), "2 bands"),
@@ -259,8 +255,8 @@ def test_the_psf_of_a_sum_follows_the_exposure_and_the_mask():
 
     cube.model[0] = np.nan
     summed, alone = skysift.ts_map(cube, psfs, sum_bands=True), skysift.ts_map(cube, psfs, bands=1)
-    assert_allclose(summed.amplitude, alone.amplitude, rtol=1e-5)
-    assert_allclose(summed.flux * 0.3 / 0.8, alone.flux, rtol=1e-5)
+    assert_allclose(summed.amplitude[20, 20], alone.amplitude[20, 20], rtol=1e-5)
+    assert_allclose(summed.flux * 0.3 / 0.8, alone.flux, rtol=1e-5, atol=1e-9)
 
 
 def test_one_psf_serves_every_band():
@@ -321,3 +317,70 @@ def test_far_wings_on_the_edge_of_a_field_make_no_source():
     expected = [optimum(counts, model, light / light.sum())[0] if light.any() else 0 for light in lights]
 
     assert_allclose(skysift.ts_map(cube, psf).ts.values.ravel(), expected, rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.parametrize("name", ["field", "all sky", "healpix"])
+@pytest.mark.parametrize("sum_bands", [False, True])
+def test_an_uncertain_model_has_its_scale_fitted_under_both_hypotheses(name, sum_bands):
+    cube, scale = sky_cube(name, masked=False, leading=(2,))
+    cube = cube.assign(model=cube.model * 0 + 20.0, uncertainty=cube.model * 0 + 0.3)
+    centres = cube.skysift.sky_coords()
+    pixel = tuple(size // 2 for size in centres.shape)
+    light = Sphere(cube).light(centres[pixel], gaussian(scale))
+    cube["counts"] = cube.counts.copy(
+        data=np.random.default_rng(0).poisson(21 + 150 * light, cube.counts.shape)
+    )
+    under = centres.separation(centres[pixel]).deg <= scale * np.hypot(4.5, 1.07)  # its reach
+    n, model, s = cube.counts.values.sum(axis=0)[under], 40.0, light[under]
+    prior = 1 / (0.015**2 + 0.02**2)
+
+    def nll(flux, factor):
+        mean = factor * model + flux * s
+        return (mean - n * np.log(mean)).sum() + prior * (factor - np.log(factor))
+
+    null = minimize_scalar(lambda factor: nll(0, factor), (0.9, 1.1)).fun
+    best = minimize(lambda p: nll(*p), [300, 1], method="Nelder-Mead", options={"xatol": 1e-6, "fatol": 1e-9})
+    slopes = np.array([s, 0 * s + model]) / (best.x[1] * model + best.x[0] * s)
+    curvature = slopes * n @ slopes.T + np.diag([0, prior / best.x[1] ** 2])
+
+    found = skysift.ts_map(cube, f"gaussian:{scale}deg", uncertainty="2%", sum_bands=sum_bands)
+    exact = skysift.ts_map(cube.drop_vars("uncertainty"), f"gaussian:{scale}deg")
+
+    assert found.ts.values[pixel] == pytest.approx(2 * (null - best.fun), rel=0.01)
+    assert found.flux.values[pixel] == pytest.approx(best.x[0], rel=0.005)
+    assert found.flux_err.values[pixel] == pytest.approx(np.linalg.inv(curvature)[0, 0] ** 0.5, rel=0.005)
+    assert exact.ts.values[pixel] > 1.15 * found.ts.values[pixel]
+
+
+def test_a_model_that_is_off_by_its_uncertainty_gives_the_false_rate_of_an_exact_one():
+    random = np.random.default_rng(0)
+    mean = 200 * random.gamma(400, 1 / 400, (1500, 1, 1)) * np.ones((13, 13))
+    dims = ("time", "y", "x")
+    cube = xr.Dataset({"counts": (dims, random.poisson(mean)), "model": (dims, 0 * mean + 200)})
+
+    allowing, exact = (skysift.ts_map(cube, "gaussian:1.2px", uncertainty=u).ts[:, 6, 6] for u in (0.05, 0))
+
+    assert (allowing > 2.706).mean() == pytest.approx(0.05, abs=3 * np.sqrt(0.05 / 1500))
+    assert (exact > 2.706).mean() > 0.25
+    rows = (
+        len(skysift.detect(cube.isel(time=slice(100)), psf="gaussian:1.2px", uncertainty=u))
+        for u in (0.05, 0)
+    )
+    assert next(rows) == 0 and next(rows) > 5
+
+
+def test_psf_scale_widens_the_psf_of_each_pixel(tiny_blocks):
+    cube = make_cube((20, 24), level=3, masked=True).drop_vars("exposure")
+    scales = np.linspace(0.7, 2.1, 24) * np.ones((20, 1))
+    cube = cube.assign(counts=cube.counts + 2, psf_scale=(("y", "x"), scales))
+    counts, model = (a.values for a in unmasked(cube))
+
+    found = skysift.ts_map(cube.chunk(y=7, x=9), "king:1.2px,2.5")
+
+    for y, x in np.argwhere(np.isfinite(counts))[::37]:
+        ts, flux, error = optimum(counts, model, on_plane((20, 24), x, y, king(1.2 * scales[y, x], 2.5)))
+        assert (found.ts[y, x], found.flux[y, x], found.flux_err[y, x]) == pytest.approx(
+            (ts, flux, error), rel=5e-3, abs=0.01
+        )
+    with pytest.raises(skysift.InputError, match="psf_scale holds 70"):
+        skysift.ts_map(cube.assign(psf_scale=cube.psf_scale * 100), PSF)

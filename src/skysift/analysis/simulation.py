@@ -1,26 +1,35 @@
-"""A simulated gamma-ray sky, of any size, made block by block."""
+"""Simulated counts, block by block: of a gamma-ray sky of any size, or from a cube's own model."""
 
+import dataclasses
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Annotated, Any
 
 import numpy as np
 import xarray as xr
 
-from skysift.config.options import Option, Overwrite, items, whole
+from skysift.config.options import A_PATH, Option, Overwrite, items, whole
+from skysift.cube.arrays import GATES, Broadcast, InUse, Scalar, broadcast_sizes
+from skysift.cube.contents import Contents, CubeLike
+from skysift.cube.selection import Cube, select
+from skysift.engine.copying import copy_passes
 from skysift.engine.grid import Block, Grid, tiled_grid
 from skysift.engine.passes import BlockOutput, Pass, Summary
 from skysift.engine.plans import Inputs, MapPlan
 from skysift.engine.targets import Output, analysis
+from skysift.errors import InputError, OptionError
 from skysift.kernels.types import Floats
+from skysift.models.exposure import after_sums
 from skysift.schema import VARIABLES, Variable, band_coords
 from skysift.sky.image import ImageGeometry, plain_wcs
-from skysift.store.arrays import Cache
+from skysift.store.arrays import Array, Cache
 
 MOST_VOXELS = 10**13
 LONGEST_SIDE = 10**7
 BUBBLE_COUNTS = 0.06  # in a pixel on the equator, in an average band
+_SHAPE = (8, 1800, 3600)
+_BRIGHTEST = 2e9  # expected counts in a voxel, which 32 bits then hold
 _KNOWN, _UNKNOWN = 300, 12  # point sources in the model, and missing from it
 _PSF_PIXELS = 1.2  # Gaussian σ
 _PSF_REACH = 8
@@ -41,7 +50,12 @@ def _shape(value: Any) -> tuple[int, ...]:
     return shape
 
 
-@analysis(version=1)
+def _check(options: Mapping[str, Any]) -> None:
+    if options.get("like") is not None and _shape(options.get("shape", _SHAPE)) != _SHAPE:
+        raise OptionError("With --like the new cube has the shape of that one. Drop --shape.")
+
+
+@analysis(version=1, check=_check)
 def simulate(
     shape: Annotated[
         str | Sequence[int],
@@ -51,9 +65,13 @@ def simulate(
             "SIZES",
             named=True,
         ),
-    ] = (8, 1800, 3600),
+    ] = _SHAPE,
     seed: Annotated[int, Option("The same seed and shape give the same sky.", whole(0), "N", named=True)] = 0,
     *,
+    like: Annotated[
+        CubeLike | None,
+        Option("Draw new counts from this cube's model.", lambda cube: cube, "CUBE", paths=A_PATH),
+    ] = None,
     output: Output = None,
     overwrite: Overwrite = False,
 ) -> MapPlan:
@@ -62,7 +80,16 @@ def simulate(
     The model holds diffuse Galactic and isotropic emission and 300 point sources. The counts also
     hold 12 more sources, listed in the summary, and two large faint bubbles above and below the
     Galactic centre. About 80% of the pixels are empty, whatever the shape.
+
+    With `like`, the result is that cube with Poisson counts drawn from its model.
+
+    Returns
+    -------
+    xarray.Dataset
+        A cube with `counts` and `model`.
     """
+    if like is not None:
+        return _redrawn(Contents.of(like), seed, is_stored=output is not None)
     dims = ("time", "energy", "y", "x")[-len(shape) :]
     sizes: dict[str, Any] = dict(zip(dims, shape, strict=True))
     height, width = sizes["y"], sizes["x"]
@@ -75,6 +102,53 @@ def simulate(
         coords["time"] = xr.Variable("time", np.arange(sizes["time"]))
     sky = _Sky(tiled_grid(sizes), seed, scale, _sources(seed, height, width, scale))
     return MapPlan(Inputs(xr.Dataset(coords=coords)), [sky])
+
+
+def _redrawn(contents: Contents, seed: int, is_stored: bool) -> MapPlan:
+    if "counts" not in contents.arrays:  # a mock has none yet
+        blank = Broadcast(Scalar(0.0), broadcast_sizes(list(contents.arrays.values())))
+        contents = dataclasses.replace(contents, arrays={**contents.arrays, "counts": blank})
+    others = [name for name in ("uncertainty", "psf_scale", *contents.components) if name in contents.arrays]
+    cube = select(contents, variables=others)
+    kept = after_sums(cube, ["model", "mask", "exposure", *others])
+    if cube.arrays["counts"].dtype.kind == "f" and any(True for _ in cube.arrays["counts"].leaves()):
+        gates: dict[str, Array] = {
+            name: cube.arrays[name] for name in ("counts", "mask") if name in cube.arrays
+        }
+        kept["mask"] = InUse(gates)  # blank counts are gaps, and stay so
+    copies = copy_passes(kept, dict.fromkeys(kept, cube.label), contents.units("exposure"), is_stored)
+    return MapPlan(cube, [*copies, _Redraw(tiled_grid(cube.sizes), cube, seed)], options={"like": cube.label})
+
+
+@dataclass(frozen=True, eq=False)
+class _Redraw(Pass):
+    """Its blocks follow from the cube's shape alone, so a seed gives the same counts for any chunks."""
+
+    grid: Grid
+    cube: Cube
+    seed: int
+
+    nanoseconds = 25.0
+    working_bytes = 48
+
+    @property
+    def maps(self) -> Mapping[str, Variable]:
+        return {"counts": VARIABLES["counts"]}
+
+    @property
+    def arrays(self) -> Iterable[Array]:
+        return [self.cube.arrays[name] for name in ("counts", "model", *GATES) if name in self.cube.arrays]
+
+    def run(self, block: Block, cache: Cache, out: BlockOutput) -> Summary:
+        with self.cube.refusing(block.region):
+            model = self.cube.pixels(block.region, cache).cleaned()[1]
+        if model.max() > _BRIGHTEST:
+            raise InputError(
+                f"{self.cube.label}: the model expects {model.max():g} counts in a voxel, but at most "
+                f"{_BRIGHTEST:g} can be drawn. Check its unit."
+            )
+        out["counts"][...] = np.random.default_rng([self.seed, 2, *block.index]).poisson(model)
+        return {"counts_total": int(out["counts"].sum()), "model_total": float(model.sum())}
 
 
 def _sources(seed: int, height: int, width: int, scale: float) -> Floats:

@@ -42,7 +42,9 @@ class Shape(NamedTuple):
 
 
 @kernel
-def draw_shares(psf: PsfArrays, table: ProfileTable, mesh: Mesh, pixels: Indices, shape: Shape, out: Floats) -> None:
+def draw_shares(
+    psf: PsfArrays, table: ProfileTable, mesh: Mesh, pixels: Indices, shape: Shape, out: Floats
+) -> None:
     """Each listed pixel's share of a source's light, by band of the PSF, in out[0, :, :len(pixels)].
 
     If `out` has four layers, the others are the derivatives in the two coordinates and in extent². That in
@@ -83,7 +85,9 @@ def band_shares(log_edges: Floats, index: float) -> Floats:
         low, width = log_edges[band, 0] - log_edges[0, 0], log_edges[band, 1] - log_edges[band, 0]
         x = rate * width
         small = abs(x) < 1e-4
-        out[0, band] = math.exp(rate * low) * width * (1.0 + x / 2 + x * x / 6 if small else math.expm1(x) / x)
+        out[0, band] = (
+            math.exp(rate * low) * width * (1.0 + x / 2 + x * x / 6 if small else math.expm1(x) / x)
+        )
         out[1, band] = low + width * (0.5 + x / 12 if small else -1.0 / math.expm1(-x) - 1.0 / x)  # mean ln E
     total = mean = 0.0
     for band in range(len(log_edges)):
@@ -91,6 +95,17 @@ def band_shares(log_edges: Floats, index: float) -> Floats:
     for band in range(len(log_edges)):
         out[0, band] /= total
         out[1, band] = out[0, band] * (mean / total - out[1, band])
+    return out
+
+
+@kernel
+def many_band_shares(log_edges: Floats, indices: Floats) -> Floats:
+    """The shares alone, in a row for each index."""
+    out = np.empty((len(indices), len(log_edges)))
+    for i in range(len(indices)):
+        shares = band_shares(log_edges, indices[i])
+        for band in range(len(log_edges)):
+            out[i, band] = shares[0, band]
     return out
 
 
@@ -108,8 +123,8 @@ def draw_counts(
 ) -> None:
     """A source's expected counts, flux·w·exposure·P, in out[0, :, :len(pixels)], which is by band.
 
-    `spectrum` is from `band_shares`, and `exposure` is by band and pixel of the mesh. If `out` has six layers,
-    the others are the derivatives in the two coordinates, extent², flux and index.
+    `spectrum` is from `band_shares`, and `exposure` is by band and pixel of the mesh. If `out` has six
+    layers, the others are the derivatives in the two coordinates, extent², flux and index.
     """
     slopes = len(out) > 1
     shares = np.empty((4 if slopes else 1, len(psf.weights), pixels.size))
@@ -126,7 +141,7 @@ def draw_counts(
 
 
 @kernel
-def add_sources(psf: PsfArrays, mesh: Mesh, sources: Floats, spectra: Floats, total: Floats) -> None:
+def draw_sources(psf: PsfArrays, mesh: Mesh, sources: Floats, spectra: Floats, total: Floats) -> None:
     """Add flux·w·P of many sources to `total`, which is by band and pixel of the mesh.
 
     A row of `sources` is a point, and then its scale, extent and reach. One of `spectra` is flux·w by band.

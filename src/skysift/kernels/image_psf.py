@@ -17,7 +17,9 @@ _TAIL = 5.5  # σ
 
 
 @kernel
-def axis_shares(cells: int, step: float, centre: float, sigma: float, first: int, count: int) -> tuple[Floats, Indices]:
+def axis_shares(
+    cells: int, step: float, centre: float, sigma: float, first: int, count: int
+) -> tuple[Floats, Indices]:
     """The shares of a line of cells in `count` pixels from `first` on.
 
     Gives them by layer (the share, its slope in `centre`, and in σ²), pixel and cell, with the range of
@@ -47,7 +49,14 @@ def axis_shares(cells: int, step: float, centre: float, sigma: float, first: int
 
 @kernel
 def spread_cells(
-    cells: Floats, steps: Floats, scale: float, extent: float, mesh: Mesh, pixels: Indices, place: Floats, out: Floats
+    cells: Floats,
+    steps: Floats,
+    scale: float,
+    extent: float,
+    mesh: Mesh,
+    pixels: Indices,
+    place: Floats,
+    out: Floats,
 ) -> None:
     """Set each pixel's share of the light in `out`, which is by layer, band and listed pixel."""
     centres, slopes = mesh.centres, len(out) > 1
@@ -59,10 +68,20 @@ def spread_cells(
         return
     tall, wide = scale * steps[0], scale * steps[1]
     rows, row_spans = axis_shares(
-        cells.shape[1], tall, place[0, 1], math.hypot(CELL_SIGMA * tall, extent), int(top), int(bottom - top) + 1
+        cells.shape[1],
+        tall,
+        place[0, 1],
+        math.hypot(CELL_SIGMA * tall, extent),
+        int(top),
+        int(bottom - top) + 1,
     )
     columns, spans = axis_shares(
-        cells.shape[2], wide, place[0, 0], math.hypot(CELL_SIGMA * wide, extent), int(left), int(right - left) + 1
+        cells.shape[2],
+        wide,
+        place[0, 0],
+        math.hypot(CELL_SIGMA * wide, extent),
+        int(left),
+        int(right - left) + 1,
     )
     first, stop = spans[0, 0], spans[-1, 1]
     lines = np.empty((3 if slopes else 1, len(row_spans), stop - first))  # the cells, summed over each row
@@ -84,7 +103,9 @@ def spread_cells(
                 per_x, per_y = _dot(line, columns[1, column], size), _dot(lines[1, row, low:], shares, size)
                 out[1, band, j] = per_x * place[1, 0] + per_y * place[1, 1]
                 out[2, band, j] = per_x * place[2, 0] + per_y * place[2, 1]
-                out[3, band, j] = _dot(line, columns[2, column], size) + _dot(lines[2, row, low:], shares, size)
+                out[3, band, j] = _dot(line, columns[2, column], size) + _dot(
+                    lines[2, row, low:], shares, size
+                )
 
 
 @summing

@@ -29,9 +29,21 @@ class Mesh(NamedTuple):
     branches: Floats  # and around each run of leaves
 
 
-def make_mesh(vertices: Floats, corners: NDArray[np.integer], order: Indices, on_sphere: bool) -> Mesh:
+def make_mesh(
+    vertices: Floats,
+    corners: NDArray[np.integer],
+    order: Indices,
+    on_sphere: bool,
+    known: tuple[Indices, Floats, Floats | float] | None = None,
+) -> Mesh:
+    """`known` gives some pixels whose sides are not straight, with their true centres and areas."""
     vertices, corners = np.ascontiguousarray(vertices, np.float64), np.ascontiguousarray(corners, np.int32)
     centres = _centres(vertices, corners, on_sphere)
+    if known is not None:
+        pixels, points, areas = known
+        shift = np.linalg.norm(points - centres[pixels, :3], axis=1)
+        centres[pixels, :3], centres[pixels, 4] = points + 0 * shift[:, None], areas  # NaN stays NaN
+        centres[pixels, 3] += np.nan_to_num(shift)
     leaves = _balls(centres, order, MARGIN)
     return Mesh(centres, vertices, corners, order, leaves, _balls(leaves, np.arange(len(leaves)), 1.0))
 

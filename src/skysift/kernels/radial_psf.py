@@ -41,13 +41,22 @@ class ProfileTable(NamedTuple):
 @kernel
 def profile_table(bands: int) -> ProfileTable:
     return ProfileTable(
-        np.empty((_INTERVALS, bands, 8)), np.empty((_INTERVALS, 3)), np.zeros(4), np.empty((3 * _DEPTH + 4, 3))
+        np.empty((_INTERVALS, bands, 8)),
+        np.empty((_INTERVALS, 3)),
+        np.zeros(4),
+        np.empty((3 * _DEPTH + 4, 3)),
     )
 
 
 @kernel
 def tabulate(
-    weights: Floats, sigmas: Floats, on_sphere: bool, scale: float, extent: float, reach: float, table: ProfileTable
+    weights: Floats,
+    sigmas: Floats,
+    on_sphere: bool,
+    scale: float,
+    extent: float,
+    reach: float,
+    table: ProfileTable,
 ) -> None:
     """Table the brightness as far as `reach`, unless that is done. `weights` are by band and Gaussian."""
     cubics, intervals, state, _ = table
@@ -68,7 +77,7 @@ def tabulate(
 
     unit, before, q = 1.0, 0.0, 0.0
     for knot in range(_INTERVALS + 1):
-        before, q = q, unit * (np.int64(_ONE + (knot << _SHIFT)).view(np.float64) - 1.0)
+        before, q = q, unit * (float(np.int64(_ONE + (knot << _SHIFT)).view(np.float64)) - 1.0)
         square, stretch = q, 1.0  # the angle², and its derivative in q
         if on_sphere and q > 1e-12:
             angle = 2.0 * math.asin(min(0.5 * math.sqrt(q), 0.999))
@@ -89,7 +98,12 @@ def tabulate(
             intervals[knot - 1, 0] = 1.0 / (q - before)
             for band in range(bands):
                 for part in range(2):
-                    _hermite(old[band, 2 * part :], new[band, 2 * part :], q - before, cubics[knot - 1, band, 4 * part :])
+                    _hermite(
+                        old[band, 2 * part :],
+                        new[band, 2 * part :],
+                        q - before,
+                        cubics[knot - 1, band, 4 * part :],
+                    )
         if q > reach * reach or knot == _INTERVALS:
             break
         intervals[knot, 1], intervals[knot, 2] = math.sqrt(rate), 6.0 * _MIDPOINT_ERROR / steepest
@@ -105,7 +119,9 @@ def _on_sphere(variance: float) -> float:
     for part in range(3):
         for node in range(_MOST_NODES):
             angle = (part + 0.5 + _RULES[_MOST_NODES, 0, node]) * step
-            total += _RULES[_MOST_NODES, 1, node] * math.exp(-0.5 * angle * angle / variance) * math.sin(angle)
+            total += (
+                _RULES[_MOST_NODES, 1, node] * math.exp(-0.5 * angle * angle / variance) * math.sin(angle)
+            )
     return total * step / variance
 
 
@@ -162,7 +178,11 @@ def integrate(table: ProfileTable, mesh: Mesh, pixels: Indices, place: Floats, o
     centres, vertices, corners = mesh.centres, mesh.vertices, mesh.corners
     for j in range(pixels.size):
         pixel = np.uint64(pixels[j])
-        x, y, z = centres[pixel, 0] - place[0, 0], centres[pixel, 1] - place[0, 1], centres[pixel, 2] - place[0, 2]
+        x, y, z = (
+            centres[pixel, 0] - place[0, 0],
+            centres[pixel, 1] - place[0, 1],
+            centres[pixel, 2] - place[0, 2],
+        )
         radius, area = centres[pixel, 3], centres[pixel, 4]
         gap = max(math.sqrt(x * x + y * y + z * z) - radius, 0.0)
         if not gap * gap < state[2]:

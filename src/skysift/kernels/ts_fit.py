@@ -34,7 +34,7 @@ class Planes(NamedTuple):
 
     counts: Floats  # by plane
     model: Floats
-    lit: Floats  # w·exposure by band; then, if there is an exposure, w alone
+    lit: Floats  # w·exposure by band; then, with an exposure, w in each usable pixel
     uncertain: Floats  # counts, model and its uncertainty, summed over the planes; empty for an exact model
 
 
@@ -61,7 +61,9 @@ def list_counts(planes: Planes) -> Any:
 
 
 @kernel
-def fit_rows(planes: Planes, listed: Any, stamps: Floats, levels: Floats, first: int, stop: int, out: Floats) -> None:
+def fit_rows(
+    planes: Planes, listed: Any, stamps: Floats, levels: Floats, first: int, stop: int, out: Floats
+) -> None:
     """Fit some rows of the targets, which are the middle of an image, into `out` (FITTED, y, x).
 
     `stamps` are the PSF by level of width, band, row and column, and must fit in the image around each target.
@@ -129,7 +131,15 @@ def _blend(narrow: Floats, wide: Floats, share: float, spans: Indices, out: Floa
 
 @helper
 def _add_totals(
-    planes: Planes, flat: Any, start: int, stamp: Floats, spans: Indices, ones: Floats, sums: Floats, first: int, stop: int
+    planes: Planes,
+    flat: Any,
+    start: int,
+    stamp: Floats,
+    spans: Indices,
+    ones: Floats,
+    sums: Floats,
+    first: int,
+    stop: int,
 ) -> None:
     """For some targets of a row, the sums to which every pixel adds."""
     kinds, bands, height, width = planes.lit.shape
@@ -141,7 +151,9 @@ def _add_totals(
                 values = flat[0][at + (kind * bands + band) * height * width :]
                 _correlate(values, stamp[band, row, low:high], sums[_LIGHT + kind, first:stop])
         for kind in range(len(planes.uncertain)):
-            _correlate(flat[1][at + kind * height * width :], ones[low:high], sums[_COUNTS + kind, first:stop])
+            _correlate(
+                flat[1][at + kind * height * width :], ones[low:high], sums[_COUNTS + kind, first:stop]
+            )
 
 
 @helper
@@ -160,7 +172,9 @@ def _correlate(values: Floats, taps: Floats, out: Floats) -> None:
 
 
 @helper
-def _add_slopes(listed: Any, start: int, light: Floats, square: Floats, low: int, high: int, sums: Floats) -> None:
+def _add_slopes(
+    listed: Any, start: int, light: Floats, square: Floats, low: int, high: int, sums: Floats
+) -> None:
     """Add a row of the PSF, given from its end, to each target's slope and curvature at flux 0."""
     places, counts, ratios, before = listed
     slope, curvature, last, size = sums[_SLOPE], sums[_CURVATURE], start + high - 1, high - low
@@ -181,7 +195,15 @@ def _add_scaled(target: Floats, source: Floats, factor: float) -> None:
 
 @helper
 def _gather(
-    listed: Any, corner: int, height: int, width: int, stamp: Floats, spans: Indices, is_mixed: bool, n: Floats, c: Floats
+    listed: Any,
+    corner: int,
+    height: int,
+    width: int,
+    stamp: Floats,
+    spans: Indices,
+    is_mixed: bool,
+    n: Floats,
+    c: Floats,
 ) -> int:
     """List n and c under a stamp. Bands that are mixed add to the same entries."""
     places, counts, ratios, before = listed
@@ -200,7 +222,9 @@ def _gather(
 
 
 @kernel
-def fit_points(planes: Planes, psf: PsfArrays, mesh: Mesh, targets: Indices, scales: Floats, reach: float) -> Floats:
+def fit_points(
+    planes: Planes, psf: PsfArrays, mesh: Mesh, targets: Indices, scales: Floats, reach: float
+) -> Floats:
     """The same at some pixels of a mesh, where each source must be drawn anew. The planes are flat."""
     counts, model, lit, uncertain = planes
     (kinds, bands, room), is_mixed = lit.shape, len(counts) < lit.shape[1]

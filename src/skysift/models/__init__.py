@@ -4,7 +4,17 @@ from skysift.models.component import Parameter
 from skysift.models.linear import Constant, Template
 from skysift.models.patch import Patch
 from skysift.models.point import PointSource
-from skysift.models.profiles import Gaussian, Sersic
+from skysift.models.profiles import BetaModel, Gaussian, Sersic
 from skysift.models.rendering import Component
 
-__all__ = ["Component", "Constant", "Gaussian", "Parameter", "Patch", "PointSource", "Sersic", "Template"]
+__all__ = [
+    "BetaModel",
+    "Component",
+    "Constant",
+    "Gaussian",
+    "Parameter",
+    "Patch",
+    "PointSource",
+    "Sersic",
+    "Template",
+]

@@ -34,8 +34,11 @@ class ComponentBase(ABC):
 
     parameters: ClassVar[Mapping[str, Parameter]] = {}
     reads: tuple[str, ...] = ()  # variables of the cube, which the patch then offers
-    convolved: ClassVar[bool] = False  # by the fit's PSF; it must then use `at.x` and `at.y` alone
-    on_image: ClassVar[bool] = False
+    convolved: ClassVar[bool] = (
+        False  # by the fit's PSF; it must then use `at.x`, `at.y` and coordinates alone
+    )
+    has_spectrum: ClassVar[bool] = False  # its light is shared among the bands by a power law
+    position_names = ("x", "y")
     is_linear: ClassVar[bool] = False  # in its parameters
     is_template: ClassVar[bool] = False  # it scales the variable `reads[0]`, which is in counts already
     per_band = False
@@ -75,16 +78,46 @@ class ComponentBase(ABC):
         """The integral over the whole plane and its derivatives, if it has one."""
         return None
 
+    def radius(self, values: Values) -> float:
+        """How many pixels from (x, y) a convolved component has any light. Blocks beyond that skip it."""
+        return math.inf
+
+    def reach(self, frame: CubeAxes, values: Values) -> float:
+        """The same in the chart's unit, for one that draws the PSF itself."""
+        return math.inf
+
+    def position(self, values: Values) -> tuple[float, float] | None:
+        first, second = self.position_names
+        return (
+            (values[first], values[second]) if self.is_source and {first, second} <= values.keys() else None
+        )
+
+    @property
+    def is_source(self) -> bool:
+        return self.convolved or self.has_spectrum
+
     @property
     def given(self) -> dict[str, float]:
         return {key: setting.start for key, setting in self.settings.items() if setting.start is not None}
 
     def on(self, frame: CubeAxes) -> "ComponentBase":
         """The component as it applies to a cube. Refuse one that it cannot describe."""
-        if (self.on_image or self.convolved) and not frame.pixels:
+        if self.is_source and not frame.pixels:
             raise InputError(
                 f"{type(self).__name__} needs an image, but the counts have the dimensions "
                 f"{', '.join(frame.sizes) or 'none'}. Fit templates, or bin the counts on an image."
+            )
+        placing = frame.placing
+        if (
+            self.convolved
+            and placing
+            and placing.forward
+            and placing.is_curved
+            and not {"x", "y"} <= set(self.settings)
+        ):
+            raise InputError(
+                f"The PSF covers other pixels in each part of this map, so {self.name} needs a place. Give it "
+                "the parameters x and y, or fit a cutout."
             )
         return self
 

@@ -1,15 +1,112 @@
-"""Convolution with a PSF: by FFT, and directly where the FFT's rounding would matter."""
+"""Extended components through the PSF: on an image's own grid, or on the sky around them."""
 
+import dataclasses
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 from scipy import fft
 
-from skysift.kernels.types import Floats
+from skysift.kernels.mesh import Mesh, find_pixels
+from skysift.kernels.types import Floats, Indices
+from skysift.models.patch import Patch, PixelGrid
+from skysift.sky.psf import cubic_weights
 
+Evaluate = Callable[[Patch], list[Any]]  # gives a component's image and its derivatives
 _NOISE = 1e-14  # of the brightest pixel: what an FFT cannot tell from 0
 _TRUSTED = 1e-8  # and from where it is right to seven digits
+FARTHEST_ON_SKY = 300.0  # pixels
+
+
+def on_image(evaluate: Evaluate, at: Patch, kernel: Floats, fineness: int, beneath: Any) -> Floats:
+    """The convolved layers on a patch. The kernel has `fineness` cells to a pixel."""
+    height, width = at.shape[-2:]
+    first = -(fineness - 1) / (2 * fineness)
+    corner, shape = (at.y[0, 0] + first, at.x[0] + first), (height * fineness, width * fineness)
+    if np.ndim(beneath) and fineness > 1:
+        beneath = beneath.repeat(fineness, 0).repeat(fineness, 1)
+    fine = _convolved(evaluate, at, corner, shape, kernel, fineness, beneath)
+    if fineness == 1:
+        return fine
+    return fine.reshape(*fine.shape[:-2], height, fineness, width, fineness).mean(axis=(-3, -1))
+
+
+def on_sky(
+    evaluate: Evaluate, at: Patch, mesh: Mesh, axes: Floats, radius: float, kernel: Floats, fineness: int
+) -> Floats:
+    """The same for a component at (0, 0) of a plane that touches the sky, as far as `radius` of its pixels.
+
+    `axes` are the point where it touches, and the steps of a pixel along its x and y.
+    """
+    from scipy.sparse import csr_array
+
+    size, found = np.linalg.norm(axes[1]), np.empty(len(mesh.centres) + 1, np.int64)
+    pixels = found[: find_pixels(mesh, axes[0], min(radius * size, 1.5), found)]
+    points, areas = _nodes(mesh, pixels, fineness + 1 if kernel.size > 1 else 2 * fineness)
+    # Lambert's projection keeps areas, and distances from the centre.
+    cells = points @ axes[:0:-1].T / size**2 * np.sqrt(2 / (1 + points @ axes[0]))[..., None] * fineness
+    low = np.floor(cells.min(axis=(0, 1))) - 1 if pixels.size else np.zeros(2)
+    below, part = np.divmod(cells - low, 1)
+    height, width = (below.max(axis=(0, 1), initial=0).astype(int) + 3).tolist()
+    fine = _convolved(evaluate, at, tuple(low / fineness), (height, width), kernel, fineness, np.inf)
+
+    planes, sums = (
+        fine.reshape(-1, height * width).T.copy(),
+        np.zeros((len(mesh.centres), fine.size // (height * width))),
+    )
+    around = (np.arange(-1, 3)[:, None] * width + np.arange(-1, 3)).ravel()
+    for node in range(areas.shape[1]):
+        down, across = np.moveaxis(cubic_weights(part[:, node]), 1, 0)
+        weights = (down[:, :, None] * across[:, None]).reshape(-1, 16) * areas[:, node, None] / size**2
+        columns = (below[:, node] @ [width, 1]).astype(np.int64)[:, None] + around
+        rows = np.arange(len(pixels) + 1) * 16
+        sums[pixels] += (
+            csr_array((weights.ravel(), columns.ravel(), rows), (len(pixels), len(planes))) @ planes
+        )
+    layers = sums.T.reshape(*fine.shape[:-2], *at.shape[len(at.leading) :])
+    return layers * (layers[0] > 0)  # a cubic dips below 0 beside a steep edge
+
+
+def _nodes(mesh: Mesh, pixels: Indices, count: int) -> tuple[Floats, Floats]:
+    """Points spread over each pixel, and the area that each stands for."""
+    p, q, r, s = np.moveaxis(mesh.vertices[mesh.corners[pixels]], 1, 0)[:, :, None]
+    a, b, twist = (q - p + s - r) / 2, (r - p + s - q) / 2, s - r - q + p
+    u, v = (nodes.reshape(-1, 1) for nodes in np.meshgrid(*[(np.arange(count) + 0.5) / count - 0.5] * 2))
+    areas = np.linalg.norm(np.cross(a + v * twist, b + u * twist), axis=-1)
+    areas *= mesh.centres[pixels, 4:] / areas.sum(axis=1, keepdims=True)
+    return mesh.centres[pixels, None, :3] + u * a + v * b + u * v * twist, areas
+
+
+def _convolved(
+    evaluate: Evaluate,
+    at: Patch,
+    corner: tuple[float, ...],
+    shape: tuple[int, int],
+    kernel: Floats,
+    fineness: int,
+    beneath: Any,
+) -> Floats:
+    """By layer, the patch's leading dimensions and cell, on a grid whose first cell is at `corner`."""
+    rows, columns = (
+        start + np.arange(-(side // 2), size + side // 2) / fineness
+        for start, size, side in zip(corner, shape, kernel.shape[1:], strict=True)
+    )
+    layers = evaluate(dataclasses.replace(at, grid=PixelGrid(rows, columns, 1 / fineness)))
+    own = np.broadcast_shapes(*(np.shape(layer)[:-2] for layer in layers), (1,) * len(at.leading))
+    stack = np.array([np.broadcast_to(layer, (*own, len(rows), len(columns))) for layer in layers])
+    if kernel.size == 1:
+        return stack
+    kernels = at.along_bands(kernel)
+    leading = np.broadcast_shapes(own, kernels.shape[:-2])
+    stack = np.broadcast_to(stack, (len(layers), *leading, *stack.shape[-2:]))
+    kernels, out = (
+        np.broadcast_to(kernels, (*leading, *kernel.shape[1:])),
+        np.empty((len(layers), *leading, *shape)),
+    )
+    for plane in np.ndindex(leading):
+        out[:, *plane] = convolve(stack[:, *plane], kernels[plane], beneath)
+    return out
 
 
 def convolve(layers: Floats, psf: Floats, beneath: Any = np.inf) -> Floats:

@@ -47,7 +47,11 @@ class Summed(Derived):
         with self._cube.refusing(own):
             counts, model, used = self._cube.pixels(own, cache).cleaned()
         pair = {"counts": counts, "model": model}
-        return np.where(used, pair[self._name] if self._name in pair else self._cube.values(self._name, own, cache), np.nan)
+        return np.where(
+            used,
+            pair[self._name] if self._name in pair else self._cube.values(self._name, own, cache),
+            np.nan,
+        )
 
 
 class _BandExposure(Derived):

@@ -6,7 +6,6 @@
 
 import dataclasses
 import math
-from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -16,10 +15,6 @@ from numpy.typing import ArrayLike
 
 from skysift import schema
 from skysift.cube.selection import Cube
-from skysift.engine.cube_passes import BlockData, CubePass, PositionsPass
-from skysift.engine.grid import Block, Grid, fit_grid
-from skysift.engine.passes import BlockOutput, Pass, Summary
-from skysift.engine.runners import Runner
 from skysift.errors import InputError
 from skysift.formats.maps.psf import Psf, read_psf
 from skysift.kernels.drawing import FADE, PsfArrays, Shape, draw_shares
@@ -28,13 +23,11 @@ from skysift.kernels.radial_psf import profile_table
 from skysift.kernels.types import Floats, Indices
 from skysift.models.conditions import Noise
 from skysift.models.spectrum import DEFAULT_INDEX, Spectrum
-from skysift.schema import Variable
 from skysift.sky.charts import Chart, FlatChart, natural_chart, sphere_chart
 from skysift.sky.image import ImageGeometry
 from skysift.sky.lengths import Length
 from skysift.sky.psf import WIDEST, AnyPsf, ImagePsf, RadialPsf, where_below
 from skysift.sky.scales import even_metric, in_degrees, pixel_degrees
-from skysift.store.arrays import Array, Cache
 from skysift.store.checksum import digest
 
 _UNSEEN_CHI2 = 1e-3  # what the wings that are left out may add to χ²
@@ -57,10 +50,14 @@ class ForwardModel:
         schema.check_disjoint(cube.label, cube.coords, "energy")
         contents = cube.contents
         found = read_psf(psf, contents.coords, contents.arrays["counts"].sizes.get("energy"), index)
-        chart, found = _placed(found.on_bands(cube.bands) if cube.bands else found, natural_chart(cube.geometry))
+        chart, found = _placed(
+            found.on_bands(cube.bands) if cube.bands else found, natural_chart(cube.geometry)
+        )
         model = ForwardModel(chart, found, Spectrum.of(cube))
         if not chart.on_sphere and found.containment(0.68).max() > WIDEST / 2:
-            raise InputError(f"{found.label} would be wider than {WIDEST} pixels on this cube. Check its unit.")
+            raise InputError(
+                f"{found.label} would be wider than {WIDEST} pixels on this cube. Check its unit."
+            )
         return model
 
     def as_option(self) -> str:
@@ -80,11 +77,13 @@ class ForwardModel:
     @property
     def least_reach(self) -> float:
         """How far even the faintest point source is drawn."""
-        return self._in_chart(self.psf.reach)
+        return self.psf.reach * self._unit
 
-    def reach(self, flux: ArrayLike, noise: Noise | None, scale: ArrayLike = 1.0, extent: ArrayLike = 0.0) -> Floats:
+    def reach(
+        self, flux: ArrayLike, noise: Noise | None, scale: ArrayLike = 1.0, extent: ArrayLike = 0.0
+    ) -> Floats:
         """How far sources must be drawn, so that the rest of their wings is lost in the noise."""
-        psf, wings = self.psf, self.psf.reach
+        psf, wings = self.psf, np.full(np.shape(flux), self.psf.reach)
         if isinstance(psf, RadialPsf):
             radii = psf.radii
             outside = np.abs(psf.beyond(radii)).max(axis=0)
@@ -93,7 +92,7 @@ class ForwardModel:
             else:
                 counts = np.maximum(np.abs(flux) * noise.exposure, 1e-30)
                 # Wings beyond r add at most N²·S(r)·beyond(r)·area/background to χ².
-                area = (self.chart.pixel_size / self._in_chart(1.0)) ** 2
+                area = (self.chart.pixel_size / self._unit) ** 2
                 chi2 = np.abs(psf.brightness(radii)).max(axis=0) * outside * area
                 needed = np.minimum(
                     where_below(radii, chi2, _UNSEEN_CHI2 * noise.background / counts**2),
@@ -101,18 +100,26 @@ class ForwardModel:
                 )
             wings = np.maximum(wings, needed)
         own = _EXTENT_SIGMAS * np.asarray(extent)
-        reach = self._in_chart(wings) * np.asarray(scale) + own + 0 * np.asarray(flux)
+        reach = wings * self._unit * np.asarray(scale) + own
         return np.minimum(reach, 2.0 if self.chart.on_sphere else 1e9)
 
     def draw(
-        self, mesh: Mesh, place: Floats, reach: float, scale: float = 1.0, extent: float = 0.0, slopes: bool = False
+        self,
+        mesh: Mesh,
+        place: Floats,
+        reach: float,
+        scale: float = 1.0,
+        extent: float = 0.0,
+        slopes: bool = False,
     ) -> tuple[Indices, Floats]:
         """The pixels of a mesh that a source reaches, and P there by layer, band of the PSF and pixel.
 
         `place` is from `Chart.place`. With `slopes`, three more layers hold the derivatives in the two
         coordinates and in extent².
         """
-        return self.draw_shape(mesh, Shape(place, float(scale), float(extent), float(reach), FADE * reach), slopes)
+        return self.draw_shape(
+            mesh, Shape(place, float(scale), float(extent), float(reach), FADE * reach), slopes
+        )
 
     def draw_shape(self, mesh: Mesh, shape: Shape, slopes: bool = False) -> tuple[Indices, Floats]:
         found = np.empty(len(mesh.centres) + 1, np.int64)
@@ -122,12 +129,15 @@ class ForwardModel:
             draw_shares(self.arrays, profile_table(len(self.psf)), mesh, pixels, shape, shares)
         return pixels, shares
 
-    def _in_chart(self, length: Floats | float) -> Floats:
-        """From the PSF's own unit. An arc stands for its chord, which is never longer."""
-        return length * (1.0 if self.psf.in_pixels else math.pi / 180)  # type: ignore[return-value]
+    @property
+    def _unit(self) -> float:
+        """The PSF's unit of length in the chart's. An arc stands for its chord, which is never longer."""
+        return 1.0 if self.psf.in_pixels else math.pi / 180
 
 
-def containment_radii(cube: Cube, psf: Psf, share: float = 0.68, index: float = DEFAULT_INDEX) -> list[Length]:
+def containment_radii(
+    cube: Cube, psf: Psf, share: float = 0.68, index: float = DEFAULT_INDEX
+) -> list[Length]:
     """For each band in use, the radius that holds a share of a point source's light."""
     return ForwardModel.of(cube, psf, index).containment(share)
 
@@ -151,7 +161,9 @@ def _placed(psf: AnyPsf, chart: Chart) -> tuple[Chart, AnyPsf]:
             return chart, psf
         # A file is in square pixels on the sky, which the cube's may not be.
         metric = even_metric(chart.geometry)
-        if (metric is not None and np.allclose(metric / metric[0, 0], np.eye(2), atol=0.02)) or not psf.is_round():
+        if (
+            metric is not None and np.allclose(metric / metric[0, 0], np.eye(2), atol=0.02)
+        ) or not psf.is_round():
             return chart, _on_pixels(psf, chart.geometry, degrees)
     elif not psf.is_round():
         raise InputError(

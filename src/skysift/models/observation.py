@@ -5,7 +5,8 @@ import itertools
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from functools import cached_property
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 import xarray as xr
@@ -16,15 +17,22 @@ from skysift.cube.arrays import Derived, MemoryArray, Sum, broadcast_sizes
 from skysift.cube.contents import Contents, missing_variable
 from skysift.cube.selection import Cube, select
 from skysift.engine.grid import Block, Grid, fit_grid
-from skysift.engine.runners import Runner
 from skysift.errors import InputError, OptionError
 from skysift.models.component import ComponentBase
+from skysift.models.conditions import scale_map
+from skysift.models.exposure import Summed, after_sums, band_exposure
 from skysift.models.patch import CubeAxes, Patch
+from skysift.models.spectrum import Spectrum
 from skysift.schema import Region
+from skysift.sky.marker import SKY
 from skysift.store.arrays import Array, Cache
 
-_INDEX = 2.0  # of the power law that mixes the PSFs of summed bands
+if TYPE_CHECKING:
+    from skysift.models.placing import Placing
+
+CARRIED = ("counts", "mask", "exposure", "psf_scale")  # the variables that a fitted cube keeps
 _PIECE = 1 << 15  # voxels: with their derivatives, they stay in the processor's cache
+_SIDE = 128  # of a piece of the sky, where each piece has only some of the sources
 _NO_MODEL = MemoryArray(xr.Variable((), np.uint8(0)))
 
 
@@ -41,11 +49,14 @@ class Observation:
     variables: dict[str, Array]
     frame: CubeAxes
     components: tuple[ComponentBase, ...]
+    exposure: Array | None = None  # by band, for the sources
+    unsummed: CubeAxes | None = None  # if the bands are summed
+    scales: Array | None = None  # psf_scale
 
     @property
     def arrays(self) -> list[Array]:
         own = (array for name, array in self.cube.arrays.items() if name != "model")
-        return [*own, *self.variables.values()]
+        return [*own, *self.variables.values(), *([] if self.exposure is None else [self.exposure])]
 
     def without(self, exclusions: Sequence[Array]) -> "Observation":
         """The same, but masked also where any of these maps is not 0."""
@@ -56,36 +67,61 @@ class Observation:
                 )
         return dataclasses.replace(self, cube=self.cube.without(list(map(self.cube.on_bands, exclusions))))
 
+    @cached_property
+    def margin(self) -> int:
+        """The pixels that a convolution needs on each side of a piece."""
+        placing = self.frame.placing
+        if placing is None or placing.forward is None or not any(c.convolved for c in self.components):
+            return 0
+        kernel, fineness = placing.kernel(1.0)
+        return max(kernel.shape[1:]) // (2 * fineness) + 1
+
     def grid(self) -> Grid:
-        psf = self.frame.psf
-        least = {} if psf is None else dict(zip(self.frame.pixels, 2 * np.array(psf.shape[1:]), strict=False))
         linear = all(component.is_linear for component in self.components)
-        least = {dim: int(side) for dim, side in least.items()}
+        least = dict.fromkeys(self.frame.pixels, 4 * self.margin)
         return fit_grid(self.frame.sizes, self.arrays, least, 1 << (21 if linear else 18))
 
     def pieces(self, block: Block, cache: Cache) -> Iterator[PatchData]:
-        """A block in small parts, each of one band if anything differs between bands."""
+        """A block in small parts, each of one band if a parameter differs between bands."""
         counts, _, use = self.cube.pixels(block.region, cache)
-        dims, psf = tuple(block.region), self.frame.psf
+        dims, by_band = tuple(block.region), tuple((self.unsummed or self.frame).sizes)
         variables = {name: array.aligned(block.region, dims, cache) for name, array in self.variables.items()}
-        banded = any(component.per_band for component in self.components)
-        steps = dict(zip(dims, block.shape, strict=True))
-        if banded or (psf is not None and len(psf) > 1):
-            steps["energy"] = 1
-        for dim in dims:
-            if psf is None or dim not in self.frame.pixels:  # a convolution would repeat its margin
-                steps[dim] = -(-steps[dim] // -(-math.prod(steps.values()) // _PIECE))
-        spans = zip(block.shape, steps.values(), strict=True)
+        exposure = None if self.exposure is None else self.exposure.aligned(block.region, by_band, cache)
+        spans = zip(block.shape, self._piece_shape(block), strict=True)
         cuts = ([slice(i, min(i + step, size)) for i in range(0, size, step)] for size, step in spans)
         for within in itertools.product(*cuts):
-            places = zip(block.region.items(), within, strict=True)
+            parts = dict(zip(dims, within, strict=True))
             region = {
-                dim: slice(own.start + part.start, own.start + part.stop) for (dim, own), part in places
+                dim: slice(own.start + parts[dim].start, own.start + parts[dim].stop)
+                for dim, own in block.region.items()
             }
-            at = Patch(
-                self.frame, region, {name: _part(values, within) for name, values in variables.items()}
+            own = {name: _part(values, within) for name, values in variables.items()}
+            exposed = (
+                None
+                if exposure is None
+                else _part(exposure, tuple(parts.get(d, slice(None)) for d in by_band))
             )
+            unsummed = None
+            if self.unsummed is not None:
+                bands = {dim: region.get(dim, slice(0, size)) for dim, size in self.unsummed.sizes.items()}
+                unsummed = Patch(self.unsummed, bands)
+            at = Patch(self.frame, region, own, exposed, unsummed)
             yield PatchData(at, within, counts[within], None if use is None else use[within])
+
+    def _piece_shape(self, block: Block) -> list[int]:
+        steps = dict(zip(block.region, block.shape, strict=True))
+        if any(component.per_band for component in self.components):
+            steps["energy"] = 1
+        placing = self.frame.placing
+        sky = {} if placing is None else placing.chart.geometry.sizes
+        is_whole = self.margin and sum(component.is_source for component in self.components) <= 2
+        for dim in sky if not is_whole or len(sky) == 1 else ():  # a convolution would repeat its margin
+            side = max(_SIDE, 4 * self.margin) ** (2 // len(sky))
+            steps[dim] = -(-steps[dim] // -(-steps[dim] // side))
+        for dim in (dim for dim in steps if dim not in sky):
+            most = _PIECE * (8 if sky else 1)  # a source is drawn once for all the planes of a piece
+            steps[dim] = -(-steps[dim] // -(-math.prod(steps.values()) // most))
+        return list(steps.values())
 
 
 def observe(
@@ -98,42 +134,72 @@ def observe(
     templates = {c.reads[0]: reads[c.reads[0]] for c in components if c.is_template}
     schema.check_components(source.label, {name: array.dims for name, array in templates.items()})
     model = Sum(list(templates.values())) if templates else source.arrays["counts"]
-    kept: dict[str, Array] = {
-        name: source.arrays[name] for name in ("counts", "mask", "exposure") if name in source.arrays
-    }
+    kept: dict[str, Array] = {name: source.arrays[name] for name in CARRIED if name in source.arrays}
     cube = select(dataclasses.replace(source, arrays={**kept, "model": model}), **selection)
-    coords = cube.coords
     if not cube.sizes:
         raise InputError(f"{source.label}: the counts are a single number. Keep a dimension to fit along.")
 
-    if "exposure" in kept and any(component.exposure for component in components):
-        reads["exposure"] = kept["exposure"]
     variables = {name: cube.on_bands(array) for name, array in reads.items()}
-    arrays = {**cube.arrays, "model": _NO_MODEL}
-    if cube.summed:
-        for name, array in variables.items():
-            if name in templates or set(array.dims) & set(cube.summed):
-                alike = _Unless(array, cube.arrays["model"])  # every sum must be over the same planes
-                variables[name] = _Summed(
-                    dataclasses.replace(cube, arrays={**arrays, "model": alike}), "model"
-                )
-        arrays = {"counts": _Summed(cube, "counts"), "model": _NO_MODEL}
+    for name, array in variables.items():
+        if cube.summed and (name in templates or set(array.dims) & set(cube.summed)):
+            alike = _Unless(array, cube.arrays["model"])  # every sum must be over the same planes
+            variables[name] = Summed(cube.with_arrays({**cube.arrays, "model": alike}), "model")
+    variables |= after_sums(cube, ["exposure"])
+    arrays = {"counts": Summed(cube, "counts")} if cube.summed else cube.arrays
+    plain = Cube(cube.label, {**arrays, "model": _NO_MODEL}, cube.bands)
 
-    frame = CubeAxes.of(cube.sizes, coords, cube.bands if "energy" in cube.sizes else None)
-    if psf is not None:
-        from skysift.models.spectra import band_psf, cube_psf  # astropy is slow to load
+    frame = CubeAxes.of(cube.sizes, cube.coords, cube.bands if "energy" in cube.sizes else None)
+    sources = [component for component in components if component.is_source]
+    if psf is not None and not sources:
+        raise OptionError(
+            "No component uses the PSF: templates are expected counts already. Add a source, such as a "
+            "Sérsic profile, or drop `psf`."
+        )
+    frame = dataclasses.replace(
+        frame,
+        spectrum=Spectrum.of(cube),
+        placing=_placing(cube, frame, sources, psf),
+        has_background=len(sources) < len(components),
+    )
+    observation = Observation(plain, variables, frame, tuple(component.on(frame) for component in components))
+    if sources:
+        scales = None if psf is None else scale_map(cube)
+        observation = dataclasses.replace(
+            observation, exposure=band_exposure(cube), unsummed=_unsummed(cube, frame), scales=scales
+        )
+    return observation, cube.coords
 
-        if not any(component.convolved or component.on_image for component in components):
-            raise OptionError(
-                "No component uses the PSF: templates are expected counts already. Add a source, such as a "
-                "Sérsic profile, or drop `psf`."
-            )
-        for component in components:
-            ComponentBase.on(component, frame)
-        spread = band_psf(cube, cube_psf(cube, psf, _INDEX), Runner("psf"))
-        frame = frame.with_psf(spread.as_images(cube.geometry))
-    applied = tuple(component.on(frame) for component in components)
-    return Observation(Cube(cube.label, arrays, cube.bands), variables, frame, applied), coords
+
+def _placing(cube: Cube, frame: CubeAxes, sources: list[ComponentBase], psf: Any) -> "Placing | None":
+    """None where the sources need no more than the numbers of an image's rows and columns."""
+    is_map = tuple(frame.pixels) == ("y", "x") or "cell" in cube.sizes
+    if psf is None and not (is_map and sources and (SKY in cube.coords or len(sources) > 2)):
+        return None
+    from skysift.models.forward import ForwardModel  # astropy is slow to load
+    from skysift.models.placing import Placing
+    from skysift.sky.charts import natural_chart
+
+    if psf is None:
+        is_even = all(len(set(np.diff(centres))) <= 1 for centres in frame.pixels.values())
+        return Placing(natural_chart(cube.geometry), None) if is_even else None
+    for component in sources if not is_map else ():
+        ComponentBase.on(component, frame)  # which says what it needs
+    if any((np.diff(centres) != 1).any() for centres in frame.pixels.values()):
+        raise InputError(
+            "A PSF needs adjacent pixels, but the cube's x or y do not rise in steps of 1. "
+            "Select with plain slices."
+        )
+    forward = ForwardModel.of(cube, psf)
+    return Placing(forward.chart, forward)
+
+
+def _unsummed(cube: Cube, frame: CubeAxes) -> CubeAxes | None:
+    if "energy" not in cube.summed:
+        return None
+    sizes = {dim: size for dim, size in cube.all_sizes.items() if dim in cube.sizes or dim == "energy"}
+    coords = cube.contents.on_bands(cube.bands).coords if cube.bands else cube.contents.coords
+    axes = CubeAxes.of(sizes, coords, cube.bands)
+    return dataclasses.replace(frame, sizes=axes.sizes, coords=axes.coords, bands=axes.bands)
 
 
 def _variable(source: Contents, name: str) -> Array:
@@ -166,17 +232,3 @@ class _Unless(Derived):
     def read(self, region: Region, cache: Cache) -> NDArray[Any]:
         values, other = (array.aligned(region, self.dims, cache) for array in self.inputs)
         return np.where(other == other, values, np.nan)
-
-
-class _Summed(Derived):
-    """The counts or the model of a cube whose bands or epochs are summed; NaN where masked."""
-
-    def __init__(self, cube: Cube, name: str) -> None:
-        super().__init__(list(cube.arrays.values()), cube.sizes, np.dtype(np.float64))
-        self._cube, self._name = cube, name
-
-    def read(self, region: Region, cache: Cache) -> NDArray[Any]:
-        own = dict(zip(self.dims, self.slices(region), strict=True))
-        with self._cube.refusing(own):
-            counts, model, used = self._cube.pixels(own, cache).cleaned()
-        return np.where(used, counts if self._name == "counts" else model, np.nan)

@@ -1,9 +1,8 @@
 """The piece of a cube on which a component is evaluated."""
 
-import dataclasses
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 import xarray as xr
@@ -12,7 +11,11 @@ from numpy.typing import NDArray
 from skysift import schema
 from skysift.errors import InputError
 from skysift.kernels.types import Floats
+from skysift.models.spectrum import Spectrum
 from skysift.schema import extent
+
+if TYPE_CHECKING:  # astropy is slow to load
+    from skysift.models.placing import Placing
 
 
 @dataclass(frozen=True)
@@ -23,7 +26,9 @@ class CubeAxes:
     coords: dict[str, tuple[str, NDArray[Any]]]  # the 1-D ones, each with its dimension
     pixels: dict[str, Floats]  # the centres of an image's rows and columns; empty if it is no image
     bands: tuple[int, ...] = ()  # their numbers in the input
-    psf: Floats | None = None  # one image, or one for each band
+    spectrum: Spectrum | None = None  # of the bands in use, summed or not
+    placing: "Placing | None" = None  # if the sources need a PSF, a sky or footprints
+    has_background: bool = False
 
     @staticmethod
     def of(sizes: Mapping[str, int], coords: xr.Dataset, bands: tuple[int, ...] | None = None) -> "CubeAxes":
@@ -40,13 +45,13 @@ class CubeAxes:
             pixels[dim] = (values if numbered else np.arange(sizes[dim])).astype(np.float64)
         return CubeAxes(dict(sizes), along, pixels, bands or tuple(range(sizes.get("energy", 0))))
 
-    def with_psf(self, psf: Floats) -> "CubeAxes":
-        if any((np.diff(centres) != 1).any() for centres in self.pixels.values()):
-            raise InputError(
-                "A PSF needs adjacent pixels, but the cube's x or y do not rise in steps of 1. "
-                "Select with plain slices."
-            )
-        return dataclasses.replace(self, psf=psf)
+
+class PixelGrid(NamedTuple):
+    """The centres of some square cells, in pixels."""
+
+    rows: Floats
+    columns: Floats
+    step: float
 
 
 @dataclass(frozen=True)
@@ -59,7 +64,9 @@ class Patch:
     frame: CubeAxes
     region: Mapping[str, slice]
     variables: Mapping[str, NDArray[Any]] = field(default_factory=dict)
-    margin: tuple[int, int] = (0, 0)  # more rows and columns on each side, for a convolution
+    band_exposure: NDArray[Any] | None = None  # shaped for `by_band`
+    unsummed: "Patch | None" = None  # where the bands are summed, the same pixels in each
+    grid: PixelGrid | None = None  # in the place of its own pixels, for a convolution
 
     def __getitem__(self, name: str) -> NDArray[Any]:
         if name in self.variables:
@@ -70,11 +77,31 @@ class Patch:
             raise InputError(f"A component asks for '{name}', but the cube offers it only {known}.")
         part = self.region[dim]
         values = np.arange(part.start, part.stop, dtype=np.float64) if values is None else values[part]
-        return values.reshape([-1 if other == dim else 1 for other in self.region])
+        dims = self.region if self.grid is None else (*self.leading, "y", "x")
+        return values.reshape([-1 if other == dim else 1 for other in dims])
 
     @property
     def shape(self) -> tuple[int, ...]:
-        return extent(self.region)
+        own = extent(self.region)
+        return (
+            own
+            if self.grid is None
+            else (*own[: len(self.leading)], len(self.grid.rows), len(self.grid.columns))
+        )
+
+    @property
+    def leading(self) -> tuple[str, ...]:
+        """Its dimensions before those of the sky."""
+        return tuple(self.region)[: -2 if self.frame.pixels else -1]
+
+    @property
+    def by_band(self) -> "Patch":
+        return self.unsummed or self
+
+    @property
+    def step(self) -> float:
+        """The side of the cells at `x` and `y`. A narrow PSF needs them finer than pixels."""
+        return 1.0 if self.grid is None else self.grid.step
 
     @property
     def y(self) -> Floats:
@@ -92,11 +119,32 @@ class Patch:
         return self.frame.bands[self.region["energy"].start]
 
     @property
-    def psf(self) -> Floats | None:
-        images = self.frame.psf
-        return None if images is None else images[self.region["energy"].start if len(images) > 1 else 0]
+    def bands(self) -> slice:
+        """Its part of the bands in use."""
+        return self.region.get("energy", slice(0, 1))
+
+    def shares(self, index: float) -> Floats:
+        """The share of the photons of E^-index in each of its bands. Over all bands in use, they sum to 1."""
+        return self.shares_with_slopes(index)[0]
+
+    def shares_with_slopes(self, index: float) -> Floats:
+        """Those, and their derivatives in the index."""
+        spectrum = self.frame.spectrum
+        if spectrum is None or len(spectrum) == 1:
+            return np.array([1.0, 0.0])
+        shape = [1] * len(self.shape)
+        shape[list(self.region).index("energy")] = -1
+        return spectrum.with_slopes(index)[:, self.bands].reshape(2, *shape)
+
+    def along_bands(self, images: Floats) -> Floats:
+        """Its own of some images, which are for all bands or for each, with an axis for each leading dimension."""
+        images = images[self.bands] if len(images) > 1 else images
+        return images.reshape(
+            *(len(images) if dim == "energy" else 1 for dim in self.leading), *images.shape[1:]
+        )
 
     def _centres(self, axis: int) -> Floats:
+        if self.grid is not None:
+            return (self.grid.rows, self.grid.columns)[axis]
         dim, centres = list(self.frame.pixels.items())[axis]
-        own, margin = centres[self.region[dim]], self.margin[axis]
-        return own[0] + np.arange(-margin, own.size + margin) if margin else own
+        return centres[self.region[dim]]

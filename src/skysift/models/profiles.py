@@ -11,13 +11,13 @@ from collections.abc import Collection, Mapping
 from typing import Any, ClassVar
 
 import numpy as np
-from scipy.special import digamma, gammaincinv
+from scipy.special import digamma, gammainccinv, gammaincinv
 
 from skysift.errors import OptionError
 from skysift.kernels.sersic import sersic_layers
 from skysift.kernels.types import Floats
 from skysift.models.component import Parameter, Slopes, Values
-from skysift.models.located import Blob, Located
+from skysift.models.located import INDEX, Blob, Located
 from skysift.models.patch import Patch
 
 _ELLIPSE = {
@@ -28,13 +28,16 @@ _ELLIPSE = {
 }
 _RADIUS = Parameter(low=0.02, high=1e6, relative=True)
 _AMPLITUDE = Parameter(low=0.0, relative=True)
+_UNSEEN = 1e-10  # the share of the light that lies outside a footprint
 # Bounds cannot be widened beyond these: the cost of averaging over pixels has no limit there.
-_WIDEST = {"q": (1e-3, 1.0), "n": (0.05, 30.0), "r_eff": (1e-4, 1e12), "sigma": (1e-4, 1e12)}
+_WIDEST = {"q": (1e-3, 1.0), "n": (0.05, 30.0), "r_core": (0.05, 1e12)} | dict.fromkeys(
+    ("r_eff", "sigma"), (1e-4, 1e12)
+)
 
 
 class _Elliptical(Located):
     convolved = True
-    radius: ClassVar[str]
+    size: ClassVar[str]  # the parameter that scales it
 
     def __init__(self, name: str | None = None, **options: Any) -> None:
         super().__init__(name, **options)
@@ -61,15 +64,15 @@ class _Elliptical(Located):
             flat = -math.log(values["q"])
             plane = complex(flat - step["q"] / values["q"], 2 * flat * step["pa"])
             q = self.settings["q"].clip(math.exp(-abs(plane)))
-            moved[self.radius] *= math.sqrt(max(moved["q"], self.settings["q"].low) / q)
+            moved[self.size] *= math.sqrt(max(moved["q"], self.settings["q"].low) / q)
             moved |= {"q": q, "pa": values["pa"] + cmath.phase(plane) / 2}
         if "pa" in step and "pa" not in self.bounds:
             moved["pa"] = moved["pa"] % math.pi % math.pi  # twice, as a tiny negative angle rounds to π
-        return {key: self.settings[key].clip(value) for key, value in moved.items()}
+        return moved | {key: setting.clip(moved[key]) for key, setting in self.settings.items()}
 
     def _turns_freely(self, free: Collection[str]) -> bool:
         unbounded = "pa" not in self.bounds and self.settings["q"].high == 1
-        return unbounded and all(key in free for key in ("q", "pa", self.radius))
+        return unbounded and all(key in free for key in ("q", "pa", self.size))
 
     def _ellipse(self, blob: Blob) -> dict[str, float]:
         pa, setting = blob.pa, self.settings["pa"]
@@ -79,7 +82,7 @@ class _Elliptical(Located):
 
     def _mix(self, values: Values, n: float, b: float) -> tuple[Floats, dict[str, Floats]]:
         """The kernel's axes, and the derivatives of exp(-b·(s - 1)) as combinations of its moments."""
-        q, radius, sin, cos = values["q"], values[self.radius], math.sin(values["pa"]), math.cos(values["pa"])
+        q, radius, sin, cos = values["q"], values[self.size], math.sin(values["pa"]), math.cos(values["pa"])
         axes = np.array([[sin, -cos], [cos / q, sin / q]]) / radius
         _, fs, _, gu, gv, gvv, guv = np.eye(7) * (b / n)
         return axes, {
@@ -87,14 +90,15 @@ class _Elliptical(Located):
             "y": gu * axes[0, 1] + gv * axes[1, 1],
             "q": gvv / q,
             "pa": guv * (1 / q - q),
-            self.radius: fs / radius,
+            self.size: fs / radius,
         }
 
     def _layers(
         self, at: Patch, values: Values, axes: Floats, n: float, b: float, value: Floats, slopes: Slopes
     ) -> tuple[Floats, Slopes]:
         mix = np.array([value, *slopes.values()])
-        layers = sersic_layers(at.x - values["x"], at.y[:, 0] - values["y"], axes, n, b, mix)
+        dx, dy = (at.x - values["x"]) / at.step, (at.y[:, 0] - values["y"]) / at.step
+        layers = sersic_layers(dx, dy, axes * at.step, n, b, mix)
         return layers[0], dict(zip(slopes, layers[1:], strict=True))
 
 
@@ -106,8 +110,9 @@ class Sersic(_Elliptical):
         "n": Parameter(low=0.2, high=10.0, relative=True),
         "r_eff": _RADIUS,
         "i_eff": _AMPLITUDE,
+        "index": INDEX,
     }
-    radius = "r_eff"
+    size, amplitude = "r_eff", "i_eff"
 
     def evaluate(self, at: Patch, values: Values) -> tuple[Floats, Slopes]:
         n, i_eff = values["n"], values["i_eff"]
@@ -117,6 +122,10 @@ class Sersic(_Elliptical):
         slopes["n"] = b_slope * (f - fs) + fs_log * (b / (2 * n * n))
         scaled = {key: slope * i_eff for key, slope in slopes.items()}
         return self._layers(at, values, axes, n, b, f * i_eff, {**scaled, "i_eff": f})
+
+    def radius(self, values: Values) -> float:
+        n = values["n"]
+        return values["r_eff"] * float(gammainccinv(2 * n, _UNSEEN) / _half_light(n)[0]) ** n
 
     def flux(self, values: Values) -> tuple[float, Values]:
         """2π·q·r_eff²·i_eff·n·e^b·Γ(2n)/b^2n."""
@@ -144,8 +153,13 @@ class Sersic(_Elliptical):
 class Gaussian(_Elliptical):
     """I = flux/(2π·q·sigma²)·exp(-r²/(2·sigma²)). With fixed={"q": 1} it is round."""
 
-    parameters: ClassVar[Mapping[str, Parameter]] = {**_ELLIPSE, "sigma": _RADIUS, "flux": _AMPLITUDE}
-    radius = "sigma"
+    parameters: ClassVar[Mapping[str, Parameter]] = {
+        **_ELLIPSE,
+        "sigma": _RADIUS,
+        "flux": _AMPLITUDE,
+        "index": INDEX,
+    }
+    size, amplitude = "sigma", "flux"
 
     def evaluate(self, at: Patch, values: Values) -> tuple[Floats, Slopes]:
         q, sigma, flux = values["q"], values["sigma"], values["flux"]
@@ -156,12 +170,88 @@ class Gaussian(_Elliptical):
         scaled = {key: slope * (flux * unit) for key, slope in slopes.items()}
         return self._layers(at, values, axes, 0.5, 0.5, f * (flux * unit), {**scaled, "flux": f * unit})
 
+    def radius(self, values: Values) -> float:
+        return values["sigma"] * math.sqrt(-2 * math.log(_UNSEEN))
+
     def flux(self, values: Values) -> tuple[float, Values]:
         return values["flux"], {"flux": 1.0}
 
     def guess(self, blob: Blob) -> dict[str, float]:
         sigma = blob.radius / math.sqrt(math.log(4))
         return self._allowed({**self._ellipse(blob), "sigma": sigma, "flux": blob.flux})
+
+
+class BetaModel(_Elliptical):
+    """I = i_0·(1 + r²/r_core²)^(1/2 - 3·beta), the X-ray brightness of a cluster's gas.
+
+    See Cavaliere and Fusco-Femiano (1976). Its flux is finite only for beta above 1/2.
+    """
+
+    parameters: ClassVar[Mapping[str, Parameter]] = {
+        **_ELLIPSE,
+        "q": Parameter(low=0.1, high=1.0, relative=True),
+        "r_core": Parameter(low=0.1, high=1e6, relative=True),
+        "beta": Parameter(low=0.2, high=3.0, relative=True),
+        "i_0": _AMPLITUDE,
+        "index": INDEX,
+    }
+    size, amplitude = "r_core", "i_0"
+
+    def __init__(self, name: str | None = None, **options: Any) -> None:
+        super().__init__("cluster" if name is None else name, **options)
+
+    def evaluate(self, at: Patch, values: Values) -> tuple[Floats, Slopes]:
+        dx, dy = at.x - values["x"], at.y[:, 0] - values["y"]
+        layers = self._averaged(dx, dy, at.step, 2, values)
+        # Around a core that is narrow for the cells, they take more nodes.
+        steepness = math.sqrt(6 * values["beta"]) * at.step / values["q"]
+        if (order := min(2 + int(2 * steepness / values["r_core"]), 48)) > 2:
+            for reach, nodes in ((2 * steepness + at.step, min(order, 6)), (1.6 * at.step, order)):
+                rows, columns = np.flatnonzero(abs(dy) < reach), np.flatnonzero(abs(dx) < reach)
+                layers[:, rows[:, None], columns] = self._averaged(
+                    dx[columns], dy[rows], at.step, nodes, values
+                )
+        keys = ("i_0", "x", "y", "q", "pa", "r_core", "beta")
+        layers[1:] *= values["i_0"]
+        return values["i_0"] * layers[0], dict(zip(keys, layers, strict=True))
+
+    @staticmethod
+    def _averaged(dx: Floats, dy: Floats, step: float, order: int, values: Values) -> Floats:
+        """The profile for i_0 = 1 and its derivatives, by a Gauss-Legendre rule over each cell."""
+        q, core, sin, cos = values["q"], values["r_core"], math.sin(values["pa"]), math.cos(values["pa"])
+        power, (nodes, weights) = 0.5 - 3 * values["beta"], np.polynomial.legendre.leggauss(order)
+        x, sums = (dx[:, None] + nodes * step / 2) / core, np.zeros((7, len(dy), len(dx)))
+        for node, weight in zip(nodes, weights, strict=True):
+            y = (dy[:, None, None] + node * step / 2) / core
+            u, v = x * sin - y * cos, (x * cos + y * sin) / q
+            base = 1 + u * u + v * v
+            logarithm = np.log(base)
+            f = np.exp(power * logarithm)
+            gu, gv = (-2 * power * f / base * w for w in (u, v))
+            for total, moment in zip(sums, (f, gu, gv, gv * v, gu * v, gu * u, f * logarithm), strict=True):
+                total += moment @ (weights * weight / 4)
+        f, gu, gv, gvv, guv, guu, logs = sums
+        per_x, per_y = (gu * sin + gv * cos / q) / core, (gv * sin / q - gu * cos) / core
+        return np.array([f, per_x, per_y, gvv / q, guv * (1 / q - q), (guu + gvv) / core, -3 * logs])
+
+    def flux(self, values: Values) -> tuple[float, Values]:
+        """π·q·r_core²·i_0/(3·beta - 3/2)."""
+        q, core, beta, i_0 = (values[key] for key in ("q", "r_core", "beta", "i_0"))
+        if beta <= 0.5:
+            return math.inf, {}
+        flux = math.pi * q * core**2 * i_0 / (3 * beta - 1.5)
+        return flux, {
+            "q": flux / q,
+            "r_core": 2 * flux / core,
+            "beta": -flux / (beta - 0.5),
+            "i_0": flux / i_0,
+        }
+
+    def guess(self, blob: Blob) -> dict[str, float]:
+        shape = self._allowed({**self._ellipse(blob), "r_core": blob.radius / 1.2, "beta": 0.75})
+        return shape | self._allowed(
+            {"i_0": blob.flux * 0.75 / (math.pi * shape["q"] * shape["r_core"] ** 2)}
+        )
 
 
 @functools.lru_cache(maxsize=16)

@@ -7,7 +7,7 @@ import numpy as np
 
 from skysift.config.options import Option, number
 from skysift.cube.selection import Cube, power_law_shares
-from skysift.kernels.drawing import band_shares
+from skysift.kernels.drawing import band_shares, many_band_shares
 from skysift.kernels.types import Floats
 
 DEFAULT_INDEX = 2.0
@@ -35,7 +35,9 @@ class Spectrum:
         coords = coords.isel(energy=list(cube.bands), missing_dims="ignore") if cube.bands else coords
         if count == 1 or power_law_shares(coords, count, DEFAULT_INDEX) is None:
             return Spectrum(np.tile([0.0, 1.0], (count, 1)))
-        return Spectrum(np.log(np.column_stack([coords["energy_min"], coords["energy_max"]]).astype(np.float64)))
+        return Spectrum(
+            np.log(np.column_stack([coords["energy_min"], coords["energy_max"]]).astype(np.float64))
+        )
 
     def __len__(self) -> int:
         return len(self.log_edges)
@@ -45,9 +47,9 @@ class Spectrum:
         """Whether the index makes any difference."""
         return bool((self.log_edges != self.log_edges[0]).any())
 
-    def shares(self, index: float) -> Floats:
-        """w, which sums to 1."""
-        return self.with_slopes(index)[0]
+    def shares_of(self, indices: Floats) -> Floats:
+        """w, which sums to 1, in a row for each index."""
+        return many_band_shares(self.log_edges, np.ascontiguousarray(indices, np.float64))
 
     def with_slopes(self, index: float) -> Floats:
         """w, and in a second row its derivative in the index."""

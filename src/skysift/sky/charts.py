@@ -148,11 +148,14 @@ class ImageChart(Chart):
         rows, columns = np.divmod(np.flatnonzero(needed), width)
         vertices = self._at(columns + (left - 0.5), rows + (top - 0.5))
         corners = (np.cumsum(needed, dtype=np.int32) - 1)[corners]
+        known = None
         if (off_sky := np.isnan(vertices[:, 0])).any():
             pixel, corner = np.nonzero(off_sky[corners])
             corners[pixel, corner] = len(vertices) + np.arange(len(pixel))
             vertices = np.vstack([vertices, self._on_rim(x[pixel], y[pixel], _CORNERS[corner])])
-        return make_mesh(vertices, corners, tile_order(y - top, x - left), self.on_sphere)
+            cut = np.unique(pixel[np.isfinite(vertices[corners[pixel, corner], 0])])
+            known = (cut, *self._parts_on_sky(x[cut], y[cut]))
+        return make_mesh(vertices, corners, tile_order(y - top, x - left), self.on_sphere, known)
 
     def _on_rim(self, x: Indices, y: Indices, offsets: Floats) -> Floats:
         """Corners that are off the sky, drawn back to its rim along a side of the pixel, or to its centre."""
@@ -168,6 +171,17 @@ class ImageChart(Chart):
             points[left] = self._at(*inside.T)
             left = left[np.isnan(points[left, 0])]
         return points
+
+    def _parts_on_sky(self, x: Indices, y: Indices) -> tuple[Floats, Floats]:
+        """The centre and the solid angle of what the sky's rim leaves of some pixels."""
+        dx, dy = (offsets.ravel() for offsets in np.meshgrid(*[np.arange(-4, 5) / 9] * 2))
+        x_in, y_in = x[:, None] + dx, y[:, None] + dy
+        points = self._at(x_in, y_in)
+        across, down = self._at(x_in + _NUDGE, y_in) - points, self._at(x_in, y_in + _NUDGE) - points
+        areas = np.linalg.norm(np.cross(across, down), axis=-1, keepdims=True) / (_NUDGE**2 * dx.size)
+        centres = np.nansum(points * areas, axis=1)
+        with np.errstate(invalid="ignore"):
+            return centres / np.linalg.norm(centres, axis=1, keepdims=True), np.nansum(areas, axis=(1, 2))
 
     def _outline(self, region: dict[str, slice]) -> tuple[Floats, float]:
         y, x = (np.linspace(region[dim].start - 0.5, region[dim].stop - 0.5, 9) for dim in "yx")
@@ -206,7 +220,8 @@ class HealpixChart(Chart):
     def to_lonlat(self, first: ArrayLike, second: ArrayLike) -> tuple[Floats, Floats]:
         return np.asarray(first, np.float64), np.asarray(second, np.float64)
 
-    from_lonlat = to_lonlat
+    def from_lonlat(self, lon: ArrayLike, lat: ArrayLike) -> tuple[Floats, Floats]:
+        return self.to_lonlat(lon, lat)
 
     def points(self, first: ArrayLike, second: ArrayLike) -> Floats:
         return _vectors(first, second)
@@ -217,20 +232,25 @@ class HealpixChart(Chart):
 
     def nearest_pixels(self, points: Floats) -> Indices:
         lon, lat = self.coordinates(points)
-        cells = astropy_healpix.lonlat_to_healpix(lon * u.deg, lat * u.deg, self.geometry.nside, order="nested")
+        cells = astropy_healpix.lonlat_to_healpix(
+            lon * u.deg, lat * u.deg, self.geometry.nside, order="nested"
+        )
         return self.geometry.places(cells)[..., None]
 
     def mesh(self, pixels: Indices) -> Mesh:
         cells = self.geometry.cells
         numbers = cells.start + pixels if isinstance(cells, range) else cells[pixels]
         vertices = [_cell_points(numbers, self.geometry.nside, *offset) for offset in _CORNERS + 0.5]
-        corners = np.arange(4 * len(pixels)).reshape(-1, 4)
-        return make_mesh(np.stack(vertices, axis=1).reshape(-1, 3), corners, np.arange(len(pixels)), True)
+        corners, order = np.arange(4 * len(pixels)).reshape(-1, 4), np.arange(len(pixels))
+        known = order, _cell_points(numbers, self.geometry.nside, 0.5, 0.5), self.pixel_size**2
+        return make_mesh(np.stack(vertices, axis=1).reshape(-1, 3), corners, order, True, known)
 
     def _outline(self, region: dict[str, slice]) -> tuple[Floats, float]:
         side = min(16, self.geometry.nside)
         parents = np.unique(self.geometry.numbers(region["cell"]) // side**2)
-        return _cell_points(parents, self.geometry.nside // side, 0.5, 0.5), (1.1 * side + 2) * self.pixel_size
+        return _cell_points(parents, self.geometry.nside // side, 0.5, 0.5), (
+            1.1 * side + 2
+        ) * self.pixel_size
 
 
 def sphere_chart(geometry: Geometry) -> Chart:

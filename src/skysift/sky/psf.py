@@ -64,7 +64,9 @@ class RadialPsf:
             if np.abs(np.cumsum(basis @ found - rings)).max() > _MISFIT:  # a flat top or a ring
                 found[:] = np.linalg.lstsq(matrix, wanted, rcond=1e-5)[0]
         used = weights.any(axis=0)
-        return RadialPsf(label, weights[:, used] / weights.sum(axis=1, keepdims=True), sigmas[used], in_pixels)
+        return RadialPsf(
+            label, weights[:, used] / weights.sum(axis=1, keepdims=True), sigmas[used], in_pixels
+        )
 
     def on_bands(self, bands: tuple[int, ...]) -> "RadialPsf":
         return self if len(self) == 1 else dataclasses.replace(self, weights=self.weights[list(bands)])
@@ -199,6 +201,12 @@ def where_below(radii: Floats, curve: Floats, level: Floats | float) -> Floats:
     return np.exp(np.interp(np.log(np.maximum(level, 1e-300)), envelope, np.log(radii[::-1])))
 
 
+def cubic_weights(part: Floats) -> Floats:
+    """Catmull-Rom interpolation: on a new last axis, the weights of the values at -1, 0, 1 and 2."""
+    spline = np.array([[0, -1, 2, -1], [2, 0, -5, 3], [0, 1, 4, -3], [0, 0, -1, 1]]) / 2
+    return part[..., None] ** np.arange(4) @ spline.T
+
+
 def _smooth_curve(radii: Floats, enclosed: Floats, at: Floats) -> Floats:
     from scipy.interpolate import PchipInterpolator
 
@@ -236,16 +244,19 @@ def _refined(image: Floats, fineness: int) -> Floats:
 
 
 def _resampling(size: int, fineness: int) -> tuple[Floats, Floats]:
-    """Sparse matrices: Catmull-Rom interpolation from pixels to cells, and the cells' shares of the pixels."""
+    """Sparse matrices: interpolation from pixels to cells, and the cells' shares of the pixels."""
     from scipy.sparse import csr_array
 
     count = size * fineness
-    below, t = np.divmod((np.arange(count) + 0.5) / fineness - 0.5, 1)
-    spline = np.array([[0, -1, 2, -1], [2, 0, -5, 3], [0, 1, 4, -3], [0, 0, -1, 1]]) / 2
-    weights = t[:, None] ** np.arange(4) @ spline.T
-    pixels = (below[:, None] + np.arange(-1, 3)).clip(0, size - 1).astype(np.int64)
+    below, part = np.divmod((np.arange(count) + 0.5) / fineness - 0.5, 1)
+    weights, pixels = (
+        cubic_weights(part),
+        (below[:, None] + np.arange(-1, 3)).clip(0, size - 1).astype(np.int64),
+    )
     up = csr_array((weights.ravel(), (np.arange(count).repeat(4), pixels.ravel())), (count, size))
     shares, spans = axis_shares(count, 1 / fineness, (size - 1) / 2, CELL_SIGMA / fineness, 0, size)
     cells = (spans[:, :1] + np.arange(shares.shape[2])).clip(max=count - 1)
-    down = csr_array((shares[0].ravel(), (np.arange(size).repeat(shares.shape[2]), cells.ravel())), (size, count))
+    down = csr_array(
+        (shares[0].ravel(), (np.arange(size).repeat(shares.shape[2]), cells.ravel())), (size, count)
+    )
     return up, down

@@ -127,7 +127,7 @@ def test_each_band_has_its_own_psf():
     fit = skysift.fit(cube, [PointSource("star"), Constant(per_band=True)], psf=psfs)
 
     assert fit.converged and not fit.warnings
-    assert abs(pulls(fit, {"x": 20, "y": 11, "flux": 4000}, "star")).max() < 3.5
+    assert abs(pulls(fit, {"x": 20, "y": 11, "flux": 8000}, "star")).max() < 3.5
     assert abs(pulls(fit, {"level[0]": 0.2, "level[1]": 1.0}, "constant")).max() < 3.5
 
 

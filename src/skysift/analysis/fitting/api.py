@@ -1,5 +1,6 @@
 """`skysift.fit`, and the command that chooses its components from options."""
 
+import math
 import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -33,9 +34,8 @@ from skysift.engine.summaries import summary_of
 from skysift.engine.targets import Output, analysis
 from skysift.errors import OptionError
 from skysift.formats.maps.psf import Psf
-from skysift.models import Component, Constant, Gaussian, PointSource, Sersic, Template
+from skysift.models import BetaModel, Component, Constant, Gaussian, PointSource, Sersic, Template
 from skysift.models.observation import observe
-from skysift.store.checksum import digest
 
 
 def _likelihood(value: Any) -> str:
@@ -52,6 +52,16 @@ def _components(value: Any) -> list[Component]:
             f"Two components are named '{twice[0]}'. Give each its own name, as in Sersic('bulge')."
         )
     return components
+
+
+def _position(value: Any) -> tuple[float, ...]:
+    try:
+        ra, dec = map(float, items(value))
+    except (TypeError, ValueError):
+        ra = dec = math.nan
+    if not (math.isfinite(ra) and abs(dec) <= 90):
+        raise ValueError("RA and Dec in degrees, as in 83.63,22.01")
+    return ra, dec
 
 
 Likelihood = Annotated[
@@ -80,7 +90,7 @@ class _FitPlan(Plan[FitResult]):
         return MapPlan(self.reads, self.passes).fill(call, runner, recipe, file)
 
 
-@analysis(version=1)
+@analysis(version=2)
 def fit(
     cube: CubeArgument,
     components: Annotated[
@@ -117,26 +127,31 @@ def fit(
         schema.check_disjoint(source.label, coords, dim)
     fitted = whole_sky.without(exclusion_maps(exclude, source, ordering))
 
+    placing = whole_sky.frame.placing
+
     def summarised(runner: Runner) -> dict[str, Any]:
         solution = solve(fitted, runner, likelihood != "poisson", max_iterations)
         summary = verdict_on(solution)
         if intervals and summary["converged"]:
             ends = profile_intervals(solution.problem, summary, summary["free"], 1.0)
             summary["intervals"] = {name: list(pair) for name, pair in ends.items()}
+        if placing is not None:
+            placing.forget()
         return summary
 
     def passes(runner: Runner) -> list[Pass]:
         summary = summarised(runner)
         return cube_passes(whole_sky, source, state_of(summary), summary, is_stored=True)
 
+    scales = [source.arrays["psf_scale"]] if "psf_scale" in source.arrays else []
     options = {
         "components": chosen,
-        "psf": None if psf is None else digest(whole_sky.frame.psf),
+        "psf": placing and placing.forward and placing.forward.as_option(),
         "exclude": recorded(exclude),
         "bands": fitted.cube.bands,
     }
     return _FitPlan(
-        Inputs(coords, fitted.arrays, source.origins),
+        Inputs(coords, [*fitted.arrays, *scales], source.origins),
         passes,
         summarised,
         lambda summary: FitResult(summary, source, coords, whole_sky, fitted),
@@ -161,7 +176,11 @@ def fit_command(
     constant: Annotated[bool, Option("Add a flat background.", flag)] = False,
     sersic: Annotated[bool, Option("Add a Sérsic profile.", flag)] = False,
     gaussian: Annotated[bool, Option("Add an elliptical Gaussian.", flag)] = False,
+    beta_model: Annotated[bool, Option("Add a cluster's β-model.", flag)] = False,
     point_source: Annotated[bool, Option("Add a point source, which needs --psf.", flag)] = False,
+    position: Annotated[
+        str | Sequence[float] | None, Option("Start the sources here, in ICRS degrees.", _position, "RA,DEC")
+    ] = None,
     psf: Psf = None,
     likelihood: Likelihood = "poisson",
     exclude: Exclude = None,
@@ -188,9 +207,17 @@ def fit_command(
     components: list[Component] = [Template(name, per_band=per_band) for name in template or ()]
     if constant:
         components.append(Constant(per_band=per_band))
-    for kind, is_wanted in ((Sersic, sersic), (Gaussian, gaussian), (PointSource, point_source)):
-        if is_wanted:
-            components.append(kind())
+    kinds = {Sersic: sersic, Gaussian: gaussian, BetaModel: beta_model, PointSource: point_source}
+    start = None
+    if position is not None:
+        from astropy.coordinates import SkyCoord  # slow to load
+
+        if not any(kinds.values()):
+            raise OptionError(
+                "--position places a source, but none is named. Add one, such as --point-source."
+            )
+        start = SkyCoord(*position, unit="deg")
+    components += [kind(position=start) for kind, is_wanted in kinds.items() if is_wanted]
     return fit(
         source,
         components or _templates(source, per_band),

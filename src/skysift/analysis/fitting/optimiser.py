@@ -19,6 +19,7 @@ _SETTLED, _SETTLED_EXACT = 5e-7, 5e-9  # gains that mean 0.001σ and 0.0001σ fr
 _GOOD_ENOUGH = 5e-4  # 0.03σ, when rounding stops further progress
 _ROUNDING = 1e-3  # of the likelihood, from sums and from pixel averages
 _SECANTS = 8
+_LARGE = 100  # parameters
 
 
 @dataclass
@@ -116,17 +117,34 @@ def _step(point: Point, matrix: Floats, damping: float, limits: Floats) -> tuple
     if not seen.any():
         return step, 0.0
     scale = np.sqrt(matrix.diagonal()[seen])
-    sizes, axes = np.linalg.eigh(matrix[seen][:, seen] / scale / scale[:, None])
-    sizes = np.where(sizes > FLAT, sizes, 1.0)
-    slope, (low, high) = axes.T @ (point.gradient[seen] / scale), limits[:, seen] * scale
-    scaled = -axes @ (slope / (sizes + damping))
+    curvature, slope = matrix[np.ix_(seen, seen)] / scale / scale[:, None], point.gradient[seen] / scale
+    low, high = limits[:, seen] * scale
+    if (factor := cholesky(curvature)) is None:
+        sizes, axes = np.linalg.eigh(curvature)
+        curvature = axes * np.where(sizes > FLAT, sizes, 1.0) @ axes.T
+    damped = curvature + damping * np.eye(len(slope)) if damping else curvature
+    if factor is None or damping:
+        scaled = -np.linalg.solve(damped, slope)
+    else:
+        from scipy.linalg import cho_solve
+
+        scaled = -cho_solve((factor, True), slope, check_finite=False)
     if (scaled < low).any() or (scaled > high).any():
-        scaled = _within(axes * (sizes + damping) @ axes.T, axes @ slope, low, high)
-    along = axes.T @ scaled
+        scaled = _within(damped, slope, low, high)
     step[seen] = np.where(
         scaled <= low, limits[0, seen], np.where(scaled >= high, limits[1, seen], scaled / scale)
     )
-    return step, float(-(slope + sizes * along / 2) @ along)
+    return step, float(-(slope + curvature @ scaled / 2) @ scaled)
+
+
+def cholesky(correlations: Floats) -> Floats | None:
+    """The factor of a large matrix that has no flat direction. It costs a tenth of the eigenvectors."""
+    if len(correlations) < _LARGE:
+        return None
+    from scipy.linalg.lapack import dpotrf  # slower to load than a small fit is to run
+
+    factor, failure = dpotrf(correlations, lower=True)
+    return None if failure or not factor.diagonal().min() ** 2 > 1e-6 else factor
 
 
 def _within(matrix: Floats, slope: Floats, low: Floats, high: Floats) -> Floats:

@@ -8,7 +8,7 @@ from skysift.cube.arrays import Usable
 from skysift.cube.contents import Contents
 from skysift.engine.copying import copy_passes
 from skysift.engine.passes import Pass, Summary
-from skysift.models.observation import Observation
+from skysift.models.observation import CARRIED, Observation
 from skysift.models.rendering import Draw
 from skysift.store.arrays import Array
 
@@ -26,9 +26,17 @@ class _Fitted(Draw):
 def cube_passes(
     observation: Observation, source: Contents, state: State, summary: dict[str, Any], is_stored: bool
 ) -> list[Pass]:
-    """Counts, mask and exposure as they were, the model, and its components for a later fit."""
+    """Counts, mask, exposure and psf_scale as they were fitted, the model, and its components for a later fit."""
+    scales = (
+        {"psf_scale": observation.cube.on_bands(source.arrays["psf_scale"])}
+        if "psf_scale" in source.arrays
+        else {}
+    )
     arrays = {**observation.variables, **observation.cube.arrays}
-    kept: dict[str, Array] = {name: arrays[name] for name in ("counts", "mask", "exposure") if name in arrays}
+    arrays |= {
+        name: array for name, array in scales.items() if set(array.dims) <= set(observation.frame.sizes)
+    }
+    kept: dict[str, Array] = {name: arrays[name] for name in CARRIED if name in arrays}
     kept |= {"mask": Usable([kept["mask"]])} if "mask" in kept else {}
     units = source.units("exposure")
     copies = copy_passes(kept, dict.fromkeys(kept, source.label), units, is_stored)

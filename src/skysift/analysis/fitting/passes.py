@@ -13,11 +13,11 @@ from skysift.engine.grid import Block
 from skysift.engine.passes import BlockOutput, Summary
 from skysift.kernels.likelihood import TALLIES, score
 from skysift.kernels.pixels import BadPixel, Pixels
-from skysift.kernels.types import Floats
+from skysift.kernels.types import Floats, Indices
 from skysift.models.linear import Template
 from skysift.models.observation import PatchData
 from skysift.models.rendering import ModelPass
-from skysift.models.terms import terms
+from skysift.models.terms import intrinsic_sums, unit_exposure
 from skysift.schema import place_in
 from skysift.store.arrays import Cache
 
@@ -27,8 +27,6 @@ PLACES = 20  # unmodelled pixels that are named
 
 @dataclass(frozen=True, eq=False)
 class _Checking(ModelPass):
-    """Evaluates only the components that have values."""
-
     def usable(self, piece: PatchData) -> tuple[Floats, NDArray[np.bool_]]:
         """Checked counts, 0 where they or any template are masked, and true for the other pixels."""
         cube, shape = self.observation.cube, piece.at.shape
@@ -44,10 +42,6 @@ class _Checking(ModelPass):
             except BadPixel as bad:
                 raise schema.bad_value(cube.label, name, place_of(piece, bad.index), bad.value) from None
         return counts, use
-
-    @property
-    def components(self) -> list[Any]:
-        return [component for component in self.observation.components if component.name in self.values]
 
 
 @dataclass(frozen=True, eq=False)
@@ -65,7 +59,7 @@ class Totals(_Checking):
             sums["data"]["counts"] += total
             sums["data"]["used"] += used
             where = True if used == use.size else use
-            for term in terms(self.components, piece.at, self.values, free):
+            for term in self.terms(piece, free):
                 name = term.component.name
                 for label, layer in [
                     (name, term.value),
@@ -74,6 +68,39 @@ class Totals(_Checking):
                     sums["model"][label] += float(np.broadcast_to(layer, use.shape).sum(where=where))
                     sums["counts"][label] += total
         return {key: dict(values) for key, values in sums.items()}
+
+
+@dataclass(frozen=True, eq=False)
+class IntrinsicTotals(ModelPass):
+    """Of convolved components and of their derivatives, the sums over the image before PSF and exposure."""
+
+    def run(self, block: Block, cache: Cache, out: BlockOutput) -> Summary:
+        sums: defaultdict[str, float] = defaultdict(float)
+        for piece in self.observation.pieces(block, cache):
+            for component in (c for c in self.observation.components if c.name in self.values):
+                labels = [component.name, *(f"{component.name}.{key}" for key in component.settings)]
+                for label, total in zip(
+                    labels, intrinsic_sums(component, piece.at, self.values[component.name]), strict=True
+                ):
+                    sums[label] += total
+        return dict(sums)
+
+
+@dataclass(frozen=True, eq=False)
+class Overlaps(_Checking):
+    """For some sources s, the sums of s, s² and s·(counts - the other components)."""
+
+    names: tuple[str, ...]
+
+    def run(self, block: Block, cache: Cache, out: BlockOutput) -> Summary:
+        sums, names = defaultdict(lambda: np.zeros(3)), set(self.names)  # type: ignore[var-annotated]
+        for piece in self.observation.pieces(block, cache):
+            (counts, use), found = self.usable(piece), self.terms(piece, {})
+            excess = np.where(use, counts - sum(t.value for t in found if t.component.name not in names), 0.0)
+            for term in (term for term in found if term.component.name in names):
+                light = np.where(use, term.value, 0.0)
+                sums[term.component.name] += light.sum(), np.vdot(light, light), np.vdot(light, excess)
+        return dict(sums)
 
 
 @dataclass(frozen=True, eq=False)
@@ -90,10 +117,10 @@ class BinnedImages(_Checking):
         images = np.zeros((3, *map(len, bins)))
         for piece in self.observation.pieces(block, cache):
             counts, use = self.usable(piece)
-            model = sum(term.value for term in terms(self.components, piece.at, self.values, {}))
+            model = sum(term.value for term in self.terms(piece, {}))
             layers = [
                 counts,
-                *(np.where(use, v, 0.0) for v in (piece.at.variables.get("exposure", 1.0), model)),
+                *(np.where(use, v, 0.0) for v in (unit_exposure(piece.at), model)),
             ]
             sums = np.array([layer.reshape(-1, *use.shape[-2:]).sum(axis=0) for layer in layers])
             target = [slice(None)]
@@ -139,18 +166,21 @@ class Scoring(ModelPass):
 
     def run(self, block: Block, cache: Cache, out: BlockOutput) -> Summary:
         count, position = len(self.free), {key: i for i, key in enumerate(self.free)}
-        free = {name: [key for own, key in self.free if own == name] for name in self.values}
+        free: dict[str, list[str]] = {}
+        for name, key in self.free:
+            free.setdefault(name, []).append(key)
         tallies, gradient, matrices = np.zeros(len(TALLIES)), np.zeros(count), np.zeros((2, count, count))
+        seen = np.zeros(count, bool)
         places: list[list[int]] = []
         for piece in self.observation.pieces(block, cache):
             shape = piece.at.shape
-            slopes: dict[int, Any] = {}
             with np.errstate(all="ignore"):  # a trial step may overflow, and is then turned down
-                for term in terms(self.observation.components, piece.at, self.values, free, piece.counts):
-                    slopes |= {
-                        position[term.component.name, key]: slope for key, slope in term.slopes.items()
-                    }
-            own, model = sorted(slopes), np.broadcast_to(term.total, shape)
+                found = self.terms(piece, free)
+            slopes = {
+                position[t.component.name, key]: slope for t in found for key, slope in t.slopes.items()
+            }
+            own, model = sorted(slopes), np.broadcast_to(found[-1].total if found else 0.0, shape)
+            seen[own] = True
             rows = np.empty((len(own), *shape))
             for row, i in zip(rows, own, strict=True):
                 row[...] = slopes[i]
@@ -165,13 +195,38 @@ class Scoring(ModelPass):
             matrices[np.ix_([0, 1], own, own)] += (sums.fisher, sums.curvature)
             if sums.tallies[TALLIES.index("unmodelled")]:
                 counts, mean, _ = pixels.cleaned()
-                found = np.argwhere((counts > 0) & (mean == 0))[:PLACES]
-                places = sorted(places + [list(place_of(piece, index).values()) for index in found])[:PLACES]
-        return {"tallies": tallies, "gradient": gradient, "matrices": matrices, "places": places}
+                unmodelled = np.argwhere((counts > 0) & (mean == 0))[:PLACES]
+                places = sorted(places + [list(place_of(piece, index).values()) for index in unmodelled])[
+                    :PLACES
+                ]
+        met = np.flatnonzero(seen)
+        matrices = matrices[:, met[:, None], met] if len(met) < count else matrices
+        return {"tallies": tallies, "gradient": gradient, "met": met, "matrices": matrices, "places": places}
 
     def merge(self, total: Summary, part: Summary) -> Summary:
-        places = sorted(total.pop("places", []) + part["places"])[:PLACES]
-        return super().merge(total, {key: part[key] for key in part if key != "places"}) | {"places": places}
+        """The matrices have rows only for the parameters that some blocks have `met`."""
+        if not total:
+            return {**part, "matrices": part["matrices"].copy()}
+        met, matrices = np.union1d(total["met"], part["met"]), total["matrices"]
+        if len(met) > len(total["met"]):
+            matrices = embedded(matrices, np.flatnonzero(np.isin(met, total["met"])), len(met))
+        rows = np.flatnonzero(np.isin(met, part["met"]))
+        matrices[:, rows[:, None], rows] += part["matrices"]
+        sums = {key: total[key] + part[key] for key in ("tallies", "gradient")}
+        return sums | {
+            "met": met,
+            "matrices": matrices,
+            "places": sorted(total["places"] + part["places"])[:PLACES],
+        }
+
+
+def embedded(matrices: Floats, rows: Indices, size: int) -> Floats:
+    """Matrices as the given rows and columns of larger ones."""
+    if len(rows) == size:
+        return matrices
+    larger = np.zeros((len(matrices), size, size))
+    larger[:, rows[:, None], rows] = matrices
+    return larger
 
 
 def place_of(piece: PatchData, index: Any) -> dict[str, int]:

@@ -8,7 +8,7 @@ from functools import cached_property
 
 import numpy as np
 
-from skysift.analysis.fitting.passes import Key, Scoring
+from skysift.analysis.fitting.passes import Key, Scoring, embedded
 from skysift.engine.grid import Grid
 from skysift.engine.runners import Runner
 from skysift.kernels.likelihood import TALLIES
@@ -91,15 +91,11 @@ class Problem:
 
     def moved(self, state: State, step: Floats) -> State:
         moved = {name: dict(values) for name, values in state.items()}
-        for component in self.observation.components:
-            own = {
-                key: change
-                for (name, key), change in zip(self.free, step.tolist(), strict=True)
-                if name == component.name
-            }
-            moved[component.name] = (
-                component.moved(state[component.name], own) if own else moved[component.name]
-            )
+        steps: dict[str, dict[str, float]] = {}
+        for (name, key), change in zip(self.free, step.tolist(), strict=True):
+            steps.setdefault(name, {})[key] = change
+        for component in (c for c in self.observation.components if c.name in steps):
+            moved[component.name] = component.moved(state[component.name], steps[component.name])
         if DISPERSION in self.free:
             moved[""]["dispersion"] += float(step[-1])
         for (name, key), bounds in zip(self.free, self.ranges, strict=True):
@@ -114,7 +110,7 @@ class Problem:
         exact = self.linear and dispersion is None
         total = self.runner.summary(Scoring(self.grid, self.observation, state, keys, dispersion, exact))
         tallies, gradient = dict(zip(TALLIES, total["tallies"].tolist(), strict=True)), total["gradient"]
-        lower = total["matrices"]
+        lower = embedded(total["matrices"], total["met"], len(keys))
         fisher, curvature = lower + np.tril(lower, -1).transpose(0, 2, 1)
         if dispersion is not None and DISPERSION in self.free:
             # On average d is independent of the rest. Far from its best value, its curvature can be negative.

@@ -31,6 +31,8 @@ def state_of(summary: Mapping[str, Any]) -> State:
     for name, value in summary["values"].items():
         component, _, key = name.partition(".") if "." in name else ("", "", name)
         state.setdefault(component, {})[key] = value
+    for name, conditions in summary["conditions"].items():
+        state[name] |= conditions
     return state
 
 
@@ -60,6 +62,10 @@ class FitResult:
         The same for programs. The last two count, and place, the pixels with counts on a zero model.
     fluxes, flux_errors, total_flux, total_flux_error
         Of each component, and of the sources together, with the correlations taken into account.
+    positions
+        Of each source, if the cube has a sky: ra, dec, glon, glat and position_err, in degrees.
+    psf_widths
+        For each point source that the PSF does not fit, how many times wider its counts are.
     history
         For each pass of the optimiser: method, nll, damping, values, and whether it was accepted.
     """
@@ -73,13 +79,14 @@ class FitResult:
         fitted: Observation,
     ) -> None:
         self._summary, self._source, self._coords = summary, source, coords
-        self._whole, self._fitted, own = whole, fitted, self.summary()
+        self._whole, self._fitted = whole, fitted
+        own = copy.deepcopy({key: value for key, value in summary.items() if key != "covariance"})
         self.likelihood: str = own["likelihood"]
         self.converged: bool = own["converged"]
         self.values: dict[str, float] = own["values"]
         self.errors: dict[str, float] = own["errors"]
         self.free: list[str] = own["free"]
-        self.covariance = np.reshape(own["covariance"], (len(self.free),) * 2)
+        self.covariance = np.reshape(summary["covariance"], (len(self.free),) * 2)
         self.nll: float = own["nll"]
         self.dof: int = own["dof"]
         self.reduced_nll: float = own["reduced_nll"]
@@ -88,6 +95,8 @@ class FitResult:
         self.flux_errors: dict[str, float] = own["flux_errors"]
         self.total_flux: float = own["total_flux"]
         self.total_flux_error: float = own["total_flux_error"]
+        self.positions: dict[str, dict[str, float]] = own["positions"]
+        self.psf_widths: dict[str, float] = own["psf_widths"]
         self.degenerate: list[str] = own["degenerate"]
         self.at_bound: list[str] = own["at_bound"]
         self.overdispersed: bool = own["overdispersed"]

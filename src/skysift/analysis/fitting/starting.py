@@ -3,10 +3,8 @@
 import dataclasses
 import math
 
-import numpy as np
-
 from skysift.analysis.fitting import blobs
-from skysift.analysis.fitting.passes import BinnedImages, Totals
+from skysift.analysis.fitting.passes import BinnedImages, Overlaps, Totals
 from skysift.analysis.fitting.problem import State
 from skysift.engine.grid import Grid
 from skysift.engine.passes import Summary
@@ -18,6 +16,7 @@ from skysift.models.located import Blob, Located
 from skysift.models.observation import Observation
 
 _SIDE = 128  # bins of the picture in which a single source is sought; several get twice as many
+_FEW = 4  # extended sources, each of which may take passes of its own to be measured
 _DETECTED = 4.0  # σ
 
 
@@ -49,7 +48,28 @@ def starting_values(observation: Observation, grid: Grid, runner: Runner, totals
                     f"{component.name}.{missing[0]} has no starting value. Add {missing[0]}=VALUE."
                 )
             state[component.name] = component.given
-    return _Finder(observation, grid, runner, state).locate(sought) if sought else state
+    is_placed = all(c.position(c.given) is not None for c in sought)
+    if not sought:
+        return state
+    if is_placed and (
+        not observation.frame.pixels or not any(c.convolved for c in sought) or len(sought) > _FEW
+    ):
+        return _matched(observation, grid, runner, state, sought)
+    return _Finder(observation, grid, runner, state).locate(sought)
+
+
+def _matched(
+    observation: Observation, grid: Grid, runner: Runner, state: State, sought: list[Located]
+) -> State:
+    """Sources whose places are known start compact, with the amplitude that matches the counts there."""
+    compact = {c.name: c.guess(Blob(0.0, 0.0, 0.9, 0.5, 2.0, 3.6, 1.0)) for c in sought}
+    sums = runner.summary(Overlaps(grid, observation, {**state, **compact}, tuple(compact)))
+    for component in sought:
+        light, square, overlap = sums.get(component.name, (0.0, 0.0, 0.0))
+        if square > 0 and component.amplitude not in component.given:
+            own, key = compact[component.name], component.amplitude
+            own[key] = component.settings[key].clip(own[key] * float(max(overlap / square, 3 / light)))
+    return {**state, **compact}
 
 
 def _norms(observation: Observation, totals: Summary) -> dict[str, dict[str, float]]:
@@ -139,16 +159,17 @@ class _Finder:
         """A source that the exposure does not scale has its flux in counts."""
         if component.exposure or "exposure" not in self.observation.variables:
             return 1.0
-        planes = math.prod(list(self.observation.frame.sizes.values())[:-2])
-        return float(self._picture(window)[1].max()) / (planes * window[0].step ** 2)
+        return float(self._picture(window)[1].max()) / window[0].step ** 2
 
     def _intrinsic(self, component: Located, blob: Blob) -> Blob:
         """Less the width of the PSF."""
-        if (psf := self.observation.frame.psf) is None or not component.convolved:
+        placing = self.observation.frame.placing
+        if placing is None or placing.forward is None or not component.convolved:
             return blob
-        image = psf.mean(axis=0)
-        centre = blobs.Peak(image.shape[1] // 2, image.shape[0] // 2, 1, math.inf)
-        width = blobs.measure(blobs.Scene(image, np.ones(image.shape), image), centre, True).radius
+        psf = placing.forward.psf
+        width = psf.containment(0.5).mean() / (
+            1.0 if psf.in_pixels else math.degrees(placing.chart.pixel_size)
+        )
         return dataclasses.replace(blob, radius=math.sqrt(max(blob.radius**2 - width**2, blob.radius**2 / 9)))
 
     def _host(self, component: Located, found: dict[str, Blob]) -> str | None:

@@ -22,9 +22,15 @@ def fit_lines(summary: Mapping[str, Any]) -> list[str]:
     rows.append(("total flux", _rounded(flux, error), f"± {_rounded(error, error)}" if error else "", ""))
     a, b, c = (max(len(row[i]) for row in rows) for i in range(3))
     dof = summary["dof"]
+    places = (
+        f"  {name} is at RA {at['ra']:.5f}°, Dec {at['dec']:.5f}° (l {at['glon']:.5f}°, b {at['glat']:.5f}°)"
+        + (f" ± {at['position_err']:.2g}°" if at["position_err"] else "")
+        for name, at in summary["positions"].items()
+    )
     return [
         f"{kind} fit of {summary['pixels']:,} pixels: {verdict} after {len(summary['history'])} iteration(s)",
         *(f"  {name:{a}}  {value:>{b}} {error:{c}}  {note}".rstrip() for name, value, error, note in rows),
+        *places,
         f"nll {summary['nll']:,.3f}, dof {dof:,}, 2·nll/dof {summary['reduced_nll']:.5f}, "
         f"Pearson χ²/dof {summary['pearson_chi2'] / dof if dof > 0 else math.nan:.4g}",
     ]

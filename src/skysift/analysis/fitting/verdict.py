@@ -6,8 +6,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from skysift.analysis.fitting.optimiser import FLAT, newton
-from skysift.analysis.fitting.passes import Totals
+from skysift.analysis.fitting.diagnosis import lost_sources, psf_widths, sky_positions
+from skysift.analysis.fitting.optimiser import FLAT, cholesky, newton
+from skysift.analysis.fitting.passes import IntrinsicTotals, Totals
 from skysift.analysis.fitting.problem import DISPERSION, label
 from skysift.analysis.fitting.solving import Solution
 from skysift.kernels.types import Floats
@@ -55,6 +56,13 @@ def verdict_on(solution: Solution) -> dict[str, Any]:
         "flux_errors": flux_errors,
         "total_flux": total,
         "total_flux_error": total_error,
+        "positions": sky_positions(problem, point.state, covariance),
+        "conditions": {
+            c.name: extra
+            for c in problem.observation.components
+            if (extra := {key: value for key, value in point.state[c.name].items() if key not in c.settings})
+        },
+        "psf_widths": psf_widths(solution),
         "degenerate": [name for name, flat in zip(names, degenerate, strict=True) if flat],
         "at_bound": [name for name, held in zip(names, at_bound, strict=True) if held],
         "unmodelled": int(tallies["unmodelled"]),
@@ -68,7 +76,10 @@ def verdict_on(solution: Solution) -> dict[str, Any]:
 def _inverse(fisher: Floats) -> tuple[Floats, Floats]:
     """The inverse within the directions that the data see, and a row for each that they do not."""
     scale = np.sqrt(np.where(fisher.diagonal() > 1e-280, fisher.diagonal(), 1.0))
-    sizes, axes = np.linalg.eigh(fisher / scale / scale[:, None])
+    correlations = fisher / scale / scale[:, None]
+    if cholesky(correlations) is not None:
+        return np.linalg.inv(correlations) / scale / scale[:, None], np.zeros((0, len(fisher)))
+    sizes, axes = np.linalg.eigh(correlations)
     seen = sizes > FLAT
     unseen = np.where(np.abs(axes[:, ~seen]) > 1e-4, axes[:, ~seen], 0.0).T / scale
     directions = axes[:, seen] / scale[:, None]
@@ -100,15 +111,18 @@ def _fluxes(solution: Solution, inverse: Floats, unseen: Floats) -> tuple[Any, A
     components = problem.observation.components
     whole = {c.name: found for c in components if (found := c.flux(state[c.name])) is not None}
     others = {c.name: state[c.name] for c in components if c.name not in whole and not isinstance(c, Linear)}
+    sources = [c.name for c in components if c.name in whole or c.is_source]
     sums = dict(solution.totals["model"])
-    if others:
-        sums |= problem.runner.summary(Totals(problem.grid, problem.observation, others))["model"]
+    if plain := {name: values for name, values in others.items() if name not in sources}:
+        sums |= problem.runner.summary(Totals(problem.grid, problem.observation, plain))["model"]
+    if convolved := {name: values for name, values in others.items() if name in sources}:
+        sums |= problem.runner.summary(IntrinsicTotals(problem.grid, problem.observation, convolved))
     fluxes, gradients = {}, {}
-    for name in (component.name for component in components):
+    for name, keys in ((component.name, component.settings) for component in components):
         if name in whole:
             fluxes[name], slopes = whole[name]
         else:
-            slopes = {key: sums[f"{name}.{key}"] for key in state[name]}
+            slopes = {key: sums[f"{name}.{key}"] for key in keys}
             fluxes[name] = (
                 sums[name] if name in others else sum(state[name][key] * slopes[key] for key in slopes)
             )
@@ -117,17 +131,15 @@ def _fluxes(solution: Solution, inverse: Floats, unseen: Floats) -> tuple[Any, A
     def error(gradient: Floats) -> float:
         if (np.abs(unseen @ gradient) > 1e-3 * (np.abs(unseen) @ np.abs(gradient))).any():
             return math.inf
+        own = np.flatnonzero(gradient)
         with np.errstate(over="ignore", invalid="ignore"):
-            return math.sqrt(max(float(gradient @ inverse @ gradient), 0.0))
+            return math.sqrt(max(float(gradient[own] @ inverse[np.ix_(own, own)] @ gradient[own]), 0.0))
 
-    summed = whole or fluxes
-    errors = {name: error(gradient) for name, gradient in gradients.items()}
-    return (
-        fluxes,
-        errors,
-        sum(fluxes[n] for n in summed),
-        error(np.sum([gradients[n] for n in summed], axis=0)),
-    )
+    summed = sources or list(fluxes)
+    errors = {name: math.inf if math.isinf(fluxes[name]) else error(gradients[name]) for name in fluxes}
+    total = sum(fluxes[name] for name in summed)
+    total_error = error(np.sum([gradients[name] for name in summed], axis=0))
+    return fluxes, errors, total, math.inf if math.isinf(total) else total_error
 
 
 def _is_overdispersed(tallies: dict[str, float]) -> bool:
@@ -150,6 +162,13 @@ def _warnings(solution: Solution, summary: dict[str, Any]) -> list[str]:
             f"The fit did not converge: {why}. Its values and errors are not to be trusted. "
             "Give starting values, fix or bound some parameters, or add a background component."
         )
+    found += lost_sources(solution.problem, summary)
+    if widths := summary["psf_widths"]:
+        listed = first_few([f"{name} ({width:.2f} times)" for name, width in widths.items()], 5)
+        found.append(
+            f"The PSF does not fit the counts of {listed}: they have about that much of its width. Fluxes and "
+            "errors are then wrong. Check `psf` and its unit, or fit an extended source or a neighbour."
+        )
     if summary["degenerate"]:
         found.append(
             f"The data cannot tell apart, or do not see: {', '.join(summary['degenerate'])}. Fix or drop "
@@ -167,11 +186,15 @@ def _warnings(solution: Solution, summary: dict[str, Any]) -> list[str]:
             f"({places}). They are left out of the fit and of nll. "
             "Mask them, or add a constant."
         )
-    if summary["overdispersed"]:
+    if summary["overdispersed"] and not widths:
+        has_shapes = any(component.is_source for component in solution.problem.observation.components)
+        shapes = (
+            "If the residual lies under a source, its profile or the PSF is wrong. " if has_shapes else ""
+        )
         found.append(
             "The counts are over-dispersed: they scatter more than Poisson noise about this model, with a "
             f"dispersion near {tallies['scatter'] / (tallies['scatter_per_dispersion'] or math.nan):.2g}, "
-            "so the errors are too small. Add what the model lacks, or fit with the negative binomial "
+            f"so the errors are too small. {shapes}Add what the model lacks, or fit with the negative binomial "
             "(--likelihood negative-binomial)."
         )
     return found

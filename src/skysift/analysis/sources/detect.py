@@ -105,7 +105,9 @@ def detect(
     astropy.table.Table
         The most significant first. `meta["summary"]` has the threshold and a bound on false rows.
     """
-    selected = select(cube, bands, sum_bands or psf is None, sum_time, index=index, uncertainty=float(uncertainty))
+    selected = select(
+        cube, bands, sum_bands or psf is None, sum_time, index=index, uncertainty=float(uncertainty)
+    )
     known = None
     if match is not None:
         sky_of(selected.coords)  # which refuses a cube with no sky

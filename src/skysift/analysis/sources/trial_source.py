@@ -22,7 +22,7 @@ from skysift.sky.image import ImageGeometry
 from skysift.sky.lengths import Length
 from skysift.sky.neighbours.base import Neighbourhood, Surroundings
 from skysift.sky.neighbours.choosing import for_profiles, on_grid, on_sphere
-from skysift.sky.neighbours.rows import Parallels, Rows
+from skysift.sky.neighbours.rows import Parallels, RowNeighbourhood
 from skysift.sky.psf import WIDEST, ImagePsf
 from skysift.sky.scales import even_metric
 from skysift.sky.sphere import angle_of, unit_vectors
@@ -43,12 +43,16 @@ class TrialSource(ABC):
     def _stamp(self, mesh: Mesh, point: Floats, scale: float = 1.0) -> Floats:
         """The light in each pixel of a mesh, by band."""
         reach, light = self.forward.least_reach * scale, np.zeros((len(self.forward.psf), len(mesh.centres)))
-        pixels, shares = self.forward.draw_shape(mesh, Shape(np.tile(point, (3, 1)), scale, 0.0, reach, reach))
+        pixels, shares = self.forward.draw_shape(
+            mesh, Shape(np.tile(point, (3, 1)), scale, 0.0, reach, reach)
+        )
         light[:, pixels] = shares[0]
         return light
 
 
-def trial_source(forward: ForwardModel, scales: tuple[float, float] | None, halo: Length | None) -> TrialSource:
+def trial_source(
+    forward: ForwardModel, scales: tuple[float, float] | None, halo: Length | None
+) -> TrialSource:
     """`scales` is the range of the cube's `psf_scale`, and `halo` how far past a block its targets lie."""
     chart, geometry, levels = forward.chart, forward.chart.geometry, range(1)
     if scales is not None:
@@ -60,11 +64,13 @@ def trial_source(forward: ForwardModel, scales: tuple[float, float] | None, halo
         if metric is not None:
             axes = np.linalg.cholesky(metric) * (math.pi / 180 if chart.on_sphere else 1.0)
             half = _half_sides(forward, axes, widest, scales is None)
-            return _OneStamp(forward, on_grid(geometry, Length(max(half), True), halo, half), axes, half, levels)
+            return _OneStamp(
+                forward, on_grid(geometry, Length(max(half), True), halo, half), axes, half, levels
+            )
     chord = math.hypot(forward.least_reach * widest, MARGIN * _PIXEL_RADIUS * chart.pixel_size)
     reach = Length(float(angle_of(chord)), False)
     nearby = for_profiles(geometry, reach, halo) if scales is None else on_sphere(geometry, reach, halo)
-    return _ByRow(forward, nearby) if isinstance(nearby, Rows) else _ByPixel(forward, nearby)
+    return _ByRow(forward, nearby) if isinstance(nearby, RowNeighbourhood) else _ByPixel(forward, nearby)
 
 
 def _half_sides(forward: ForwardModel, axes: Floats, scale: float, is_fixed: bool) -> tuple[int, int]:
@@ -113,7 +119,7 @@ class _OneStamp(TrialSource):
 
 @dataclass(frozen=True, eq=False)
 class _ByRow(TrialSource):
-    nearby: Rows
+    nearby: RowNeighbourhood
 
     def fit(self, planes: Planes, scales: Floats | None, around: Surroundings, region: Region) -> Floats:
         out = np.zeros((len(FITTED), *around.at_targets(planes.counts[0]).shape))

@@ -56,8 +56,8 @@ def ts_map(
     Returns
     -------
     xarray.Dataset
-        `ts`, `amplitude` (counts) and `amplitude_err`, and where there is exposure `flux` and
-        `flux_err`, over all the bands. They are NaN where masked.
+        `ts`, `flux` and `flux_err` over all the bands, and `amplitude` and `amplitude_err` in counts.
+        They are NaN where masked.
     """
     selected = select(cube, bands, sum_bands, sum_time, index=index, uncertainty=float(uncertainty))
     forward = ForwardModel.of(selected, psf, index)
@@ -89,7 +89,7 @@ def source_fits(cube: Cube, forward: ForwardModel, halo: Length | None, kind: Ca
                 shares=cube.shares,
                 exposure=band_exposure(cube),
                 scales=scales,
-                flux_units=units and f"1 / ({units})",
+                flux_units=(units and f"1 / ({units})") if "exposure" in cube.arrays else "count",
             )
         ]
 
@@ -132,9 +132,9 @@ class SourceFit(CubePass):
             "ts": ("test statistic", None),
             "amplitude": ("source counts", "count"),
             "amplitude_err": ("its error", "count"),
+            "flux": ("photon flux", self.flux_units),
+            "flux_err": ("its error", self.flux_units),
         }
-        if "exposure" in self.cube.arrays:
-            meanings |= {"flux": ("photon flux", self.flux_units), "flux_err": ("its error", self.flux_units)}
         return {
             name: Variable("float32", {"long_name": text} | ({"units": units} if units else {}))
             for name, (text, units) in meanings.items()
@@ -155,15 +155,19 @@ class SourceFit(CubePass):
                 leading = {dim: slice(i, i + 1) for dim, i in place_in(block.region, plane).items()}
                 leading["energy"] = slice(0, len(self.shares))
                 exposure = self._around(self.exposure, block, leading, data).reshape(by_band)
-            planes, unit = self._planes(pixels, exposure, None if errors is None else errors[plane].reshape(by_band))
+            planes, unit = self._planes(
+                pixels, exposure, None if errors is None else errors[plane].reshape(by_band)
+            )
             ts, flux, error, mean = self.source.fit(planes, scales, around, block.region)
-            if planes.lit.shape[0] == 1:
-                fit = [ts, flux, error]
-            else:
-                mean = np.where(np.isfinite(mean), mean, 1.0)  # no usable pixel: flux 0, with an infinite error
-                fit = [ts, flux * mean, error * mean, flux / unit, error / unit]
+            # Where the PSF meets no usable pixel, the flux is 0 with an infinite error.
+            mean = np.where(np.isfinite(mean), mean, 1.0) if len(planes.lit) > 1 else 1.0
+            fit = [ts, flux * mean, error * mean, flux / unit, error / unit]
             unmasked = around.at_targets(np.any(pixels.use, axis=0))
-            yield plane, pixels, {name: np.where(unmasked, v, np.nan) for name, v in zip(self.fitted, fit, strict=True)}
+            yield (
+                plane,
+                pixels,
+                {name: np.where(unmasked, v, np.nan) for name, v in zip(self.fitted, fit, strict=True)},
+            )
 
     def _around(self, array: Array, block: Block, leading: dict[str, slice], data: BlockData) -> Floats:
         """An array in a block's window, with 0 where it is blank."""
@@ -174,23 +178,27 @@ class SourceFit(CubePass):
         return np.where(values == values, values, 0.0)
 
     def _planes(self, pixels: Pixels, exposure: Floats | None, errors: Floats | None) -> tuple[Planes, float]:
-        """Also gives the unit of their exposure: a power of 2, which keeps squares finite and rounds nothing."""
+        """Also gives their unit of exposure: a power of 2, which keeps squares finite and rounds nothing."""
         usable, unit = pixels.model > 0, 1.0
         shares = np.reshape(self.shares, (-1, *[1] * (usable.ndim - 1)))
         lit = (usable * shares)[None]
         if exposure is not None and "exposure" in self.cube.arrays:
             exposure = np.where(usable, exposure, 0.0)
             if math.isinf(most := exposure.max()):
-                raise InputError(f"{self.cube.label}: the exposure is infinite somewhere. Mend it, or mask there.")
+                raise InputError(
+                    f"{self.cube.label}: the exposure is infinite somewhere. Mend it, or mask there."
+                )
             unit = 2.0 ** math.frexp(most)[1]
-            lit = np.array([exposure * (shares / unit), (exposure > 0) * shares])
+            lit = np.array([exposure * (shares / unit), usable.any(axis=0) * shares])
         elif exposure is not None:
             lit = lit * exposure
         if len(usable) == 1 and len(self.source.forward.psf) == 1:  # then the bands need not be kept apart
             lit = lit.sum(axis=1, keepdims=True)
         counts, uncertain = pixels.counts * usable, np.zeros((0, *usable.shape[1:]))
         if errors is not None:
-            uncertain = np.array([values.sum(axis=0) for values in (counts, pixels.model, np.abs(errors) * usable)])
+            uncertain = np.array(
+                [values.sum(axis=0) for values in (counts, pixels.model, np.abs(errors) * usable)]
+            )
         return Planes(counts, np.ascontiguousarray(pixels.model), lit, uncertain), unit
 
 

@@ -53,18 +53,20 @@ Psf = Annotated[
 
 def read_psf(psf: Psf, coords: xr.Dataset, bands: int | None, index: float = 2.0) -> AnyPsf:
     """One PSF, or one for each band. `index` weights a table's energies within each band."""
-    given, found = _psf_option(psf), None
+    given = _psf_option(psf)
+    found: AnyPsf
     if not isinstance(given, str):
         found = ImagePsf.of("the PSF", given)
     elif (match := re.fullmatch(f"{_FORMULA}(.*)", given)) and not os.path.exists(given):
         found = _king(given, match[2]) if match[1].lower() == "king" else _gaussian(given, match[2])
-    result: AnyPsf = found or _from_files(given, coords, Axis.from_coords(coords, "energy", bands or 1), index)
-    if len(result) not in (1, bands):
+    else:
+        found = _from_files(given, coords, Axis.from_coords(coords, "energy", bands or 1), index)
+    if len(found) not in (1, bands):
         raise InputError(
-            f"{result.label} has {len(result)} bands, but the cube has {bands or 'none'}. Give one PSF, or "
+            f"{found.label} has {len(found)} bands, but the cube has {bands or 'none'}. Give one PSF, or "
             "one a band."
         )
-    return result
+    return found
 
 
 def _width(label: str, name: str, text: str) -> Length:
@@ -132,7 +134,9 @@ def _pixel_degrees(image: SkyMap) -> float | None:
 def _from_gtpsf(label: str, hdus: list[Hdu], bands: Axis, index: float) -> RadialPsf:
     table, angles = find_hdu(hdus, "PSF").table(), find_hdu(hdus, "THETA").table()
     if not {"ENERGY", "PSF"} <= set(table) or "THETA" not in angles:
-        raise InputError(f"{label} is not a gtpsf table with Energy, Psf and Theta. Make it again with gtpsf.")
+        raise InputError(
+            f"{label} is not a gtpsf table with Energy, Psf and Theta. Make it again with gtpsf."
+        )
     energies = _in_band_units(label, *table["ENERGY"], bands)
     exposure = np.ravel(table["EXPOSURE"][0]) if "EXPOSURE" in table else np.ones(len(energies))
     profiles = np.asarray(table["PSF"][0], np.float64).reshape(len(energies), -1)
@@ -145,7 +149,9 @@ def _from_dataset(label: str, hdus: list[Hdu], coords: xr.Dataset, bands: Axis, 
     hdu, axes = find_hdu(hdus, "PSF"), find_hdu(hdus, "PSF_BANDS").table()
     name = next((name for name in ("ENERGY_TRUE", "ENERGY") if name in axes), None)
     if name is None or "RAD" not in axes or (hdu.shape is None and "DATA" not in hdu.columns):
-        raise InputError(f"{label} holds no PSF by energy and radius on an image. Write it again with gammapy.")
+        raise InputError(
+            f"{label} holds no PSF by energy and radius on an image. Write it again with gammapy."
+        )
     radii = np.unique(u.Quantity(axes["RAD"][0], axes["RAD"][1] or "deg", dtype=float).to_value(u.deg))
     energies = _in_band_units(label, axes[name][0][:: len(radii)], axes[name][1], bands)
     values = hdu.table()["DATA"][0] if hdu.shape is None else _at_centre(hdu, coords)
@@ -153,7 +159,7 @@ def _from_dataset(label: str, hdus: list[Hdu], coords: xr.Dataset, bands: Axis, 
     known = profiles.any(axis=1)
     if not known.any():
         raise InputError(f"{label} has an empty PSF at the cube's centre. Name another, or take a cutout.")
-    own = (energies >= np.reshape(bands.low, (-1, 1))) & (energies < np.reshape(bands.high, (-1, 1))) & known
+    own = (energies >= np.c_[bands.low]) & (energies < np.c_[bands.high]) & known
     if name == "ENERGY" and (own.sum(axis=1) == 1).all():  # they are those of the bands themselves
         return _from_profiles(label, radii, own @ profiles)
     return _from_profiles(label, radii, _within_bands(label, energies[known], bands, index) @ profiles[known])

@@ -1,0 +1,96 @@
+"""The fluxes, indices and extents in a table of sources."""
+
+import re
+
+import astropy.units as u
+import numpy as np
+from astropy.table import Table
+
+from skysift.errors import InputError
+from skysift.formats.maps.units import unit_name
+from skysift.formats.tables.position_columns import bare, label_of
+from skysift.kernels.types import Floats
+from skysift.wording import first_few
+
+
+def find_column(table: Table, name: str) -> str | None:
+    """The column of that name, or else the first that has it in another case or with a unit in brackets."""
+    alike = (own for own in table.colnames if bare(own).lower() == name.lower())
+    return name if name in table.colnames else next(alike, None)
+
+
+def named_column(table: Table, name: str, option: str) -> str:
+    if (found := find_column(table, name)) is None:
+        raise InputError(
+            f"{label_of(table)} has no column '{name}' (it has {first_few(table.colnames, 30)}). "
+            f"Name the right one with {option}."
+        )
+    return found
+
+
+def read_numbers(table: Table, name: str, low: float = -np.inf, high: float = np.inf) -> Floats:
+    """A column of one number a row, with NaN for blanks."""
+    column, label = table[name], label_of(table)
+    if len(column.shape) != 1:
+        raise InputError(f"{label}: {name} holds several values a row. Name a column that holds one.")
+    if column.dtype.kind in "iuf":
+        values = np.array(np.ma.filled(np.ma.asarray(getattr(column, "value", column), np.float64), np.nan))
+    else:
+        values = np.array([_number(label, name, row, cell) for row, cell in enumerate(column)], np.float64)
+    if (wrong := np.isinf(values) | (values < low) | (values > high)).any():
+        allowed = f"at least {low:g}" if np.isinf(high) else f"from {low:g} to {high:g}"
+        raise InputError(
+            f"{label}: {name} holds {values[wrong][0]:g} in row {wrong.argmax() + 1}, but must be finite"
+            f"{'' if np.isinf(low) else f' and {allowed}'}. Mend it, or leave it blank."
+        )
+    return values
+
+
+def _number(label: str, name: str, row: int, cell: object) -> float:
+    text = "" if cell is np.ma.masked else str(cell).strip().replace("−", "-")
+    try:
+        return np.nan if re.fullmatch(r"(?i)[-–—]*|n/?a|null|none", text) else float(text.replace(",", "."))
+    except ValueError:
+        raise InputError(
+            f"{label}: {name} holds {text!r} in row {row + 1}, which is no number. Mend it."
+        ) from None
+
+
+def read_fluxes(table: Table, name: str, has_exposure: bool, exposure_units: str | None) -> Floats:
+    """Photons per unit of the cube's exposure. Where either states no unit, they are taken to agree."""
+    fluxes, own = read_numbers(table, name, low=0.0), _without_photons(table[name].unit)
+    exposure = _without_photons(exposure_units) if has_exposure else u.one
+    if own is None or exposure is None:
+        return fluxes
+    if not (own * exposure).is_equivalent(u.one):
+        has = f"the cube's exposure is in {exposure_units}" if has_exposure else "the cube has no exposure"
+        raise InputError(
+            f"{label_of(table)}: {name} is in {table[name].unit}, but {has}, so their product is not counts. "
+            "Name a column of photon fluxes with --flux-column, or ingest the cube with that exposure."
+        )
+    return fluxes * float((own * exposure).to(u.one))
+
+
+def read_extents(table: Table, name: str, pixel_degrees: float | None) -> Floats:
+    """In pixels, with 0 for blanks. Without a unit they are degrees, if the cube has a sky."""
+    extents, unit = np.nan_to_num(read_numbers(table, name, low=0.0)), table[name].unit
+    if unit == u.pix or not extents.any() or (not unit and pixel_degrees is None):
+        return extents
+    if pixel_degrees is None or not (unit := unit or u.deg).is_equivalent(u.deg):
+        raise InputError(
+            f"{label_of(table)}: {name} is in {unit}, which is no length on this cube. Give a Gaussian's σ in "
+            "pix, or as an angle if the cube has a sky; or rename the column."
+        )
+    return extents * float(unit.to(u.deg)) / pixel_degrees
+
+
+def _without_photons(stated: object) -> u.UnitBase | None:
+    if not stated or (name := unit_name(str(stated))) is None:
+        return None
+    unit = u.Unit(name, parse_strict="silent")
+    if isinstance(unit, u.UnrecognizedUnit):
+        return None
+    parts = (
+        base**power for base, power in zip(unit.bases, unit.powers, strict=True) if base not in (u.ph, u.ct)
+    )
+    return u.CompositeUnit(unit.scale, kept := list(parts), [1] * len(kept))

@@ -1,0 +1,150 @@
+import numpy as np
+import pytest
+import xarray as xr
+from astropy import units as u
+from astropy.coordinates import SkyCoord
+from astropy.table import Table
+from numpy.testing import assert_allclose
+from oversampling import Sphere, gaussian, gaussian_pixels, king, on_plane
+from samples import make_cube, save
+from skies import sky_cube
+
+import skysift
+
+EDGES = {"energy_min": ("energy", [1.0, 2]), "energy_max": ("energy", [2.0, 8])}
+ONE = {"x": [10.2], "y": [8.7], "flux": [100.0]}
+
+
+def shares(index):
+    photons = -np.diff(np.array([1.0, 2, 8]) ** (1 - index))
+    return photons / photons.sum()
+
+
+def plain(shape=(20, 24), **variables):
+    dims = ("time", "energy", "y", "x")[-len(shape) :]
+    return xr.Dataset({"counts": (dims, np.ones(shape, int)), "model": (dims, np.ones(shape)), **variables})
+
+
+@pytest.mark.parametrize("name", ["field", "wide", "all sky", "healpix", "healpix patch"])
+def test_sources_are_flux_times_spectrum_times_exposure_times_psf(name, small_blocks, tmp_path):
+    cube, scale = sky_cube(name, masked=False, leading=(2,))
+    exposure = np.random.default_rng(0).uniform(1, 2, cube.counts.shape)
+    cube = cube.assign_coords(EDGES).assign(exposure=(cube.counts.dims, exposure))
+    sky = (
+        cube.skysift.sky_coords().ravel()[[0, 300, -1]].directional_offset_by(1 * u.rad, 0.4 * scale * u.deg)
+    )
+    table = Table(
+        {
+            "position": sky,
+            "flux": [100.0, 300, 50],
+            "index": [1.5, np.nan, 3],
+            "extent": [0, scale, 0] * u.deg,
+        }
+    )
+    light = (
+        np.multiply.outer(flux * shares(index), Sphere(cube).light(at, gaussian(width * scale)))
+        for at, flux, index, width in zip(sky, table["flux"], (1.5, 2.2, 3), (1, 2**0.5, 1), strict=True)
+    )
+    expected = sum(light) * exposure
+    stored = save(cube, tmp_path / "cube.zarr", {dim: size // 2 + 1 for dim, size in cube.sizes.items()})
+
+    added = cube.skysift.add_sources(table, f"gaussian:{scale}deg", index=2.2)
+    cut = skysift.add_sources(stored, table, f"gaussian:{scale}deg", index=2.2, output=tmp_path / "out.zarr")
+    summed = skysift.add_sources(cube, table, f"gaussian:{scale}deg", index=2.2, sum_bands=True)
+
+    assert_allclose(added.model_sources, expected, atol=0.01 * expected.max())
+    assert_allclose(added.model, added.model_background + added.model_sources, rtol=1e-6)
+    assert_allclose(added.model_background, cube.model)
+    assert_allclose(cut.model, added.model, rtol=1e-6)
+    assert_allclose(summed.model, added.model.sum("energy"), rtol=1e-5)
+    assert_allclose(summed.exposure, np.tensordot(shares(2.2), exposure, 1), rtol=1e-6)
+    assert cut.skysift.summary()["source_counts"] == pytest.approx(expected.sum(), rel=5e-3)
+
+
+@pytest.mark.parametrize(
+    "psf", ["gaussian:1.2px", gaussian_pixels((15, 15), 7, 7, 1.2)], ids=["round", "image"]
+)
+def test_psf_scale_and_extent_widen_a_source(psf):
+    cube = plain(psf_scale=("x", np.where(np.arange(24) == 10, 1.5, np.nan)))
+    added = skysift.add_sources(cube, Table(ONE | {"extent": [1.0]}), psf)
+    assert_allclose(
+        added.model_sources, 100 * gaussian_pixels((20, 24), 10.2, 8.7, np.hypot(1.8, 1)), atol=0.005
+    )
+    assert "psf_scale" in added
+
+
+@pytest.mark.parametrize("flux", [10, 1e4, 1e7])
+def test_the_wings_that_are_left_out_are_lost_in_the_noise(flux):
+    cube, expected = plain((41, 1200)), flux * on_plane((41, 1200), 10.2, 8.7, king(1.5, 1.8), 3)
+    drawn = skysift.add_sources(cube, Table(ONE | {"flux": [flux]}), "king:1.5px,1.8").model_sources.values
+    far = np.s_[:, 25:]
+    assert ((drawn - expected)[far] ** 2 / (1 + expected[far])).sum() < 0.01 + 1e-6 * expected[far].sum()
+    assert (drawn[:, -1] == 0).all() == (flux < 1e7)
+
+
+def test_what_detect_finds_in_each_epoch_leaves_no_residual():
+    cube = plain((3, 1, 20, 24))
+    mean = 1 + np.multiply.outer([500, 0, 2000], gaussian_pixels((20, 24), 10, 9, 1.2))[:, None]
+    cube["counts"] = cube.counts.copy(data=np.random.default_rng(0).poisson(mean))
+    for options in ({}, {"sum_time": True}):
+        added = skysift.add_sources(
+            cube, skysift.detect(cube, psf="gaussian:1.2px", **options), "gaussian:1.2px"
+        )
+        assert not len(skysift.detect(added, psf="gaussian:1.2px", **options))
+        assert added.model_sources.sum() == pytest.approx(2500, rel=0.05)
+        assert skysift.fit(added, **options).values["sources.norm"] == pytest.approx(1, abs=0.02)
+
+
+def test_adding_again_adds_to_the_sources():
+    once = skysift.add_sources(plain(), Table(ONE), "gaussian:1px")
+    twice = skysift.add_sources(once, Table(ONE), "gaussian:1px")
+    assert_allclose(twice.model_sources, 2 * once.model_sources)
+    assert_allclose(twice.model, twice.model_background + twice.model_sources, rtol=1e-6)
+
+
+def test_fluxes_are_converted_to_the_unit_of_the_exposure():
+    cube = plain(exposure=((), 2.0, {"units": "m2 s"}))
+    table = Table(ONE | {"flux": [1.0] * u.Unit("ph / (cm2 s)")})
+    assert skysift.add_sources(cube, table, "gaussian:1px").model_sources.sum() == pytest.approx(
+        2e4, rel=1e-4
+    )
+    with pytest.raises(skysift.InputError, match="has no exposure"):
+        skysift.add_sources(plain(), table, "gaussian:1px")
+    with pytest.raises(skysift.InputError, match="photon fluxes"):
+        skysift.add_sources(cube, Table(ONE | {"flux": [1.0] * u.Unit("erg / (cm2 s)")}), "gaussian:1px")
+
+
+@pytest.mark.parametrize(
+    ("columns", "options", "message"),
+    [
+        ({"x": [1], "y": [1], "f": [1]}, {}, "no column 'flux'.*--flux-column"),
+        (ONE, {"index_column": "gamma"}, "no column 'gamma'"),
+        (ONE | {"flux": [-1]}, {}, "flux holds -1 in row 1"),
+        (ONE | {"flux": ["bright"]}, {}, "no number"),
+        (ONE | {"extent": [1] * u.deg}, {}, "no length on this cube"),
+        ({"ra": [1], "dec": [1], "flux": [1]}, {}, "no sky coordinates"),
+    ],
+)
+def test_a_doubtful_table_is_refused(columns, options, message):
+    with pytest.raises(skysift.InputError, match=message):
+        skysift.add_sources(plain(), Table(columns), "gaussian:1px", **options)
+
+
+def test_an_empty_table_adds_nothing_and_one_that_misses_the_cube_warns():
+    cube, _ = sky_cube("field")
+    assert not skysift.add_sources(cube, Table(ONE)[:0], "gaussian:1px").model_sources.any()
+    far = Table({"at": SkyCoord([263], [-22], unit="deg"), "flux": [1.0]})
+    assert "No source" in skysift.add_sources(cube, far, "gaussian:1px").skysift.summary()["warnings"][0]
+
+
+def test_the_commands_add_sources_and_draw_new_counts(cli, tmp_path):
+    save(make_cube((20, 24)), tmp_path / "cube.zarr")
+    (tmp_path / "known.csv").write_text("X;Y;Rate\n10,2;8,7;1000\n3;4;n/a\n")
+    words = "--psf", "king:1px,3", "--flux-column", "rate", "-o", "added.zarr", "--json"
+
+    summary = cli("add-sources", "cube.zarr", "known.csv", *words)
+    drawn = cli("simulate", "--like", "added.zarr", "--seed", "3", "-o", "mock.zarr", "--json")
+
+    assert (summary["sources"], summary["skipped"], round(summary["source_counts"])) == (1, 1, 1000)
+    assert abs(drawn["counts_total"] - drawn["model_total"]) < 4 * drawn["model_total"] ** 0.5
+    assert "model_sources" in skysift.open_cube(tmp_path / "mock.zarr")
