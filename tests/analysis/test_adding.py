@@ -139,7 +139,7 @@ def test_an_empty_table_adds_nothing_and_one_that_misses_the_cube_warns():
 
 def test_the_commands_add_sources_and_draw_new_counts(cli, tmp_path):
     save(make_cube((20, 24)), tmp_path / "cube.zarr")
-    (tmp_path / "known.csv").write_text("X;Y;Rate\n10,2;8,7;1000\n3;4;n/a\n")
+    (tmp_path / "known.csv").write_text("x;y;Rate\n10,2;8,7;1000\n3;4;n/a\n")
     words = "--psf", "king:1px,3", "--flux-column", "rate", "-o", "added.zarr", "--json"
 
     summary = cli("add-sources", "cube.zarr", "known.csv", *words)

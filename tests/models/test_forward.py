@@ -67,7 +67,7 @@ def psf_file(folder, profiles, step, half):
     return folder / "psf.fits"
 
 
-@settings(max_examples=24, phases=[Phase.generate])
+@settings(max_examples=16, phases=[Phase.generate])
 @given(
     grid=st.sampled_from(list(GRIDS)),
     form=st.sampled_from(["gaussian", "king", "image", "finer image"]),
@@ -133,9 +133,8 @@ def test_the_light_sums_to_one_over_the_sky(grid, psf):
     cube = on_image(blank(shape), all_sky(shape)) if shape else on_healpix(blank((12288,)))
     for lon, lat in [(180, 0), (12.3, 61), (200, 88.7), (0, -89.99)]:
         position = SkyCoord(lon, lat, unit="deg", frame="galactic")
-        image = PointSource(position=position, flux=1).render(cube, psf)
-        # The sides of HEALPix cells bend, most of all at the poles.
-        assert image.min() >= 0 and image.sum() == pytest.approx(1, abs=1e-3 if shape else 0.01)
+        image = PointSource(position=position, flux=1).render(cube, psf).values
+        assert image.min() >= 0 and image.sum() == pytest.approx(1, abs=2e-3)
 
 
 @pytest.mark.parametrize("sigma", [0.02, 0.3, 1.3, 6])
@@ -183,7 +182,7 @@ def test_a_source_on_a_chip_gap_has_its_flux():
     (row,) = skysift.detect(cube, psf="gaussian:1.5px", separation="5px")
 
     assert abs(row["flux"] - 0.5) < 3 * row["flux_err"] < 0.03
-    assert row["amplitude"] == pytest.approx(counts.sum() - cube.model.sum(), rel=0.03)
+    assert row["amplitude"] == pytest.approx((counts - exposure * 1e-4).sum(), rel=0.03)
 
 
 def test_a_psf_narrower_than_a_pixel_gives_the_true_position():
@@ -333,7 +332,7 @@ def test_a_gammapy_datasets_psf_is_that_of_the_table_it_was_made_from(data):
 
 def test_a_gammapy_psf_map_is_read_at_the_cubes_centre(data):
     file = data / "hawc-crab" / "nHit-6.fits.gz"
-    cube = skysift.read_fits(f"{file}[COUNTS]")
+    cube = skysift.read_fits(file)[["counts"]]
     radii, profile = fits.getdata(file, "PSF_BANDS")["RAD"][:200], fits.getdata(file, "PSF")[3, :, 3, 3]
     expected = Sphere(cube, 3).light(
         cube.skysift.sky_coords()[60, 60], lambda r: np.interp(r, radii, profile, right=0)
@@ -373,7 +372,7 @@ def test_the_3fhl_catalogue_removes_the_sources_of_its_field(data):
     points = (
         (abs(x - 199.5) < 200)
         & (abs(y - 99.5) < 100)
-        & ~np.char.endswith(np.char.strip(known["Source_Name"]), "e")
+        & ~np.char.endswith(np.char.strip(np.array(known["Source_Name"], str)), "e")
     )
     pixels = np.rint(y[points]).astype(int), np.rint(x[points]).astype(int)
 

@@ -146,8 +146,8 @@ def draw_sources(psf: PsfArrays, mesh: Mesh, sources: Floats, spectra: Floats, t
 
     A row of `sources` is a point, and then its scale, extent and reach. One of `spectra` is flux·w by band.
     """
-    table, found = profile_table(len(psf.weights)), np.empty(len(mesh.centres) + 1, np.int64)
-    place, shares = np.zeros((3, 3)), np.empty((1, len(psf.weights), len(mesh.centres)))
+    table, found = profile_table(len(psf.weights)), np.empty(len(mesh.order) + 1, np.int64)
+    place, shares = np.zeros((3, 3)), np.empty((1, len(psf.weights), len(mesh.order)))
     for i in range(len(sources)):
         for axis in range(3):
             place[0, axis] = sources[i, axis]

@@ -1,9 +1,11 @@
 """Pixels of any geometry as quadrilaterals, and the search for those near a point.
 
-Points are unit vectors on the sphere, or (x, y, 0) on a flat image. Distances are straight lines.
+Points are unit vectors on the sphere, or (x, y, 0) on a flat image. Distances are straight lines. A pixel
+whose sides bend, as at a pole of HEALPix or on the rim of an Aitoff map, is made of smaller quadrilaterals.
 """
 
 import math
+from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
@@ -16,17 +18,21 @@ _RUN = 32  # pixels in a leaf, and leaves in a branch
 # A pixel is within a reach R if its centre is within √(R² + (MARGIN·radius)²), so that a PSF much
 # narrower than a pixel finds all that it touches.
 MARGIN = 1.5
+SPLIT = 4  # the parts along each side of a pixel that bends
+_TWIST = 0.02  # of its size, from which it counts as bent: a side is then off by about 0.003 pixels
 
 
 class Mesh(NamedTuple):
     """Some pixels, numbered from 0. One that is not on the sky has NaN for its centre."""
 
-    centres: Floats  # by pixel: x, y, z, the distance to its farthest corner, and its area
+    centres: Floats  # by pixel, and then by part: x, y, z, the distance to its farthest corner, and its area
     vertices: Floats  # rows of x, y, z
-    corners: NDArray[np.int32]  # by pixel: its vertices at (-, -), (+, -), (-, +) and (+, +)
+    corners: NDArray[np.int32]  # by pixel and part: its vertices at (-, -), (+, -), (-, +) and (+, +)
+    parts: NDArray[np.int32]  # by pixel: the number of its first part, or 0
     order: Indices  # of the pixels, so that runs of them are compact
     leaves: Floats  # a ball around each run: x, y, z and radius
     branches: Floats  # and around each run of leaves
+    on_sphere: bool
 
 
 def make_mesh(
@@ -34,18 +40,26 @@ def make_mesh(
     corners: NDArray[np.integer],
     order: Indices,
     on_sphere: bool,
-    known: tuple[Indices, Floats, Floats | float] | None = None,
+    inside: Callable[[Indices], Floats] | None = None,
 ) -> Mesh:
-    """`known` gives some pixels whose sides are not straight, with their true centres and areas."""
+    """`inside` gives, for each of some pixels, the vertices of its parts as a square lattice."""
     vertices, corners = np.ascontiguousarray(vertices, np.float64), np.ascontiguousarray(corners, np.int32)
+    parts = np.zeros(len(corners), np.int32)
+    if inside is not None and (bent := np.flatnonzero(_are_bent(vertices, corners))).size:
+        lattices = inside(bent)
+        bent, lattices = bent[on_sky := np.isfinite(lattices).all(axis=(1, 2, 3))], lattices[on_sky]
+        first = np.arange(lattices.size // 3).reshape(lattices.shape[:3])[:, :-1, :-1] + len(vertices)
+        own = first.reshape(-1, 1) + np.array([0, 1, SPLIT + 1, SPLIT + 2])
+        parts[bent] = len(corners) + SPLIT**2 * np.arange(len(bent))
+        vertices, corners = (
+            np.vstack([vertices, lattices.reshape(-1, 3)]),
+            np.vstack([corners, own.astype(np.int32)]),
+        )
     centres = _centres(vertices, corners, on_sphere)
-    if known is not None:
-        pixels, points, areas = known
-        shift = np.linalg.norm(points - centres[pixels, :3], axis=1)
-        centres[pixels, :3], centres[pixels, 4] = points + 0 * shift[:, None], areas  # NaN stays NaN
-        centres[pixels, 3] += np.nan_to_num(shift)
+    _join_parts(centres, parts)
     leaves = _balls(centres, order, MARGIN)
-    return Mesh(centres, vertices, corners, order, leaves, _balls(leaves, np.arange(len(leaves)), 1.0))
+    branches = _balls(leaves, np.arange(len(leaves)), 1.0)
+    return Mesh(centres, vertices, corners, parts, order, leaves, branches, on_sphere)
 
 
 @helper
@@ -54,6 +68,44 @@ def sides(vertices: Floats, corners: NDArray[np.int32], pixel: int, axis: int) -
     p, q = vertices[corners[pixel, 0], axis], vertices[corners[pixel, 1], axis]
     r, s = vertices[corners[pixel, 2], axis], vertices[corners[pixel, 3], axis]
     return 0.5 * ((q - p) + (s - r)), 0.5 * ((r - p) + (s - q)), (s - r) - (q - p)
+
+
+@kernel
+def _are_bent(vertices: Floats, corners: NDArray[np.int32]) -> NDArray[np.bool_]:
+    """Also true where some corners are off the sky, but not all."""
+    bent = np.empty(len(corners), np.bool_)
+    for i in range(len(corners)):
+        aa = bb = dd = 0.0
+        for axis in range(3):
+            a, b, d = sides(vertices, corners, i, axis)
+            aa, bb, dd = aa + a * a, bb + b * b, dd + d * d
+        on_sky = 0
+        for k in range(4):
+            on_sky += vertices[corners[i, k], 0] == vertices[corners[i, k], 0]
+        bent[i] = dd > _TWIST**2 * max(aa, bb) or 0 < on_sky < 4
+    return bent
+
+
+@kernel
+def _join_parts(centres: Floats, parts: NDArray[np.int32]) -> None:
+    """Give each pixel that has parts their centre, extent and area."""
+    for i in np.flatnonzero(parts):
+        x = y = z = area = radius = 0.0
+        for part in range(parts[i], parts[i] + SPLIT**2):
+            own = centres[part, 4]
+            if own > 0.0:
+                x, y, z, area = (
+                    x + own * centres[part, 0],
+                    y + own * centres[part, 1],
+                    z + own * centres[part, 2],
+                    area + own,
+                )
+        length = math.sqrt(x * x + y * y + z * z)
+        x, y, z = x / length, y / length, z / length
+        for part in range(parts[i], parts[i] + SPLIT**2):
+            if centres[part, 4] > 0.0:
+                radius = max(radius, math.sqrt(_square(centres, part, x, y, z)) + centres[part, 3])
+        centres[i, 0], centres[i, 1], centres[i, 2], centres[i, 3], centres[i, 4] = x, y, z, radius, area
 
 
 @kernel
@@ -102,7 +154,7 @@ def _square(points: Floats, i: int, x: float, y: float, z: float) -> float:
 @kernel
 def find_pixels(mesh: Mesh, point: Floats, reach: float, found: Indices) -> int:
     """List the pixels within `reach` of a point, and return their number. `found` has room for all, and 1."""
-    centres, _, _, order, leaves, branches = mesh
+    centres, order, leaves, branches = mesh.centres, mesh.order, mesh.leaves, mesh.branches
     x, y, z, count = point[0], point[1], point[2], 0
     for branch in range(len(branches)):
         if not _square(branches, branch, x, y, z) <= (reach + branches[branch, 3]) ** 2:

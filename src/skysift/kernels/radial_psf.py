@@ -13,7 +13,7 @@ import numpy as np
 from skysift.kernels.exponential import exp
 from skysift.kernels.jit import helper, inline, kernel, summing
 from skysift.kernels.lanes import fma
-from skysift.kernels.mesh import Mesh, sides
+from skysift.kernels.mesh import SPLIT, Mesh, sides
 from skysift.kernels.types import Floats, Indices
 
 # Knots lie at the values of 1 + q/unit that have four bits of mantissa, so a shift finds an interval.
@@ -25,7 +25,7 @@ _RULES = np.zeros((_MOST_NODES + 1, 2, _MOST_NODES))  # by order: nodes within �
 for _order in range(1, _MOST_NODES + 1):
     _RULES[_order, :, :_order] = np.array(np.polynomial.legendre.leggauss(_order)) / 2
 _NODES_PER_SIGMA = 1.3
-_MIDPOINT_ERROR = 1e-4  # times the root of the brightness over the peak's
+_MIDPOINT_ERROR = 1e-4  # at the peak, and up to ten times that share of the light in the wings
 _DEPTH = 24
 
 
@@ -91,7 +91,7 @@ def tabulate(
             new[band, 2], new[band, 3] = widening, widening_slope * stretch
             peaks[band] = size if knot == 0 else peaks[band]
             own = 2.0 * math.sqrt(bend / size)  # 1/σ² of the Gaussians that hold the light here
-            rate, steepest = max(rate, own), max(steepest, own * math.sqrt(size / peaks[band]))
+            rate, steepest = max(rate, own), max(steepest, own * max(math.sqrt(size / peaks[band]), 0.1))
         if knot == 0:
             unit = 2.0 / rate
         else:
@@ -174,67 +174,85 @@ def _add_node(
 @helper
 def integrate(table: ProfileTable, mesh: Mesh, pixels: Indices, place: Floats, out: Floats) -> None:
     """Add each pixel's share of the tabled light to `out`, which is by layer, band and listed pixel."""
-    _, intervals, state, stack = table
-    centres, vertices, corners = mesh.centres, mesh.vertices, mesh.corners
     for j in range(pixels.size):
         pixel = np.uint64(pixels[j])
-        x, y, z = (
-            centres[pixel, 0] - place[0, 0],
-            centres[pixel, 1] - place[0, 1],
-            centres[pixel, 2] - place[0, 2],
-        )
-        radius, area = centres[pixel, 3], centres[pixel, 4]
-        gap = max(math.sqrt(x * x + y * y + z * z) - radius, 0.0)
-        if not gap * gap < state[2]:
-            continue
-        if radius * radius < intervals[_interval(gap * gap, state[3])[0], 2]:
-            _add_node(table, place, x, y, z, area, out, j)
-            continue
+        if not _add_whole(table, mesh.centres, pixel, place, out, j):
+            first = mesh.parts[pixel]
+            for part in range(first, first + SPLIT**2) if first else range(pixels[j], pixels[j] + 1):
+                if not (first and _add_whole(table, mesh.centres, np.uint64(part), place, out, j)):
+                    _add_nodes(table, mesh, part, place, out, j)
 
-        ax, bx, dx = sides(vertices, corners, pixel, 0)
-        ay, by, dy = sides(vertices, corners, pixel, 1)
-        az, bz, dz = sides(vertices, corners, pixel, 2)
-        aa, ab, bb = ax * ax + ay * ay + az * az, ax * bx + ay * by + az * bz, bx * bx + by * by + bz * bz
-        ad, bd = ax * dx + ay * dy + az * dz, bx * dx + by * dy + bz * dz
-        # A pixel that tapers, as at a pole, has more of its area on one side.
-        per_area = area / (aa * bb - ab * ab)
-        along_s, along_t = (aa * bd - ab * ad) * per_area, (bb * ad - ab * bd) * per_area
-        wide, high = _NODES_PER_SIGMA * math.sqrt(aa), _NODES_PER_SIGMA * math.sqrt(bb)
 
-        middle_s, middle_t, size, waiting = 0.0, 0.0, 1.0, 0
-        while True:
-            sharpness = size * intervals[_interval(gap * gap, state[3])[0], 1]
-            across, down = 2 + int(wide * sharpness), 2 + int(high * sharpness)
-            if max(across, down) > _MOST_NODES and size > 0.5**_DEPTH:
-                for quarter in range(4):
-                    stack[waiting, 0] = middle_s + size * (0.5 * (quarter & 1) - 0.25)
-                    stack[waiting, 1] = middle_t + size * (0.5 * (quarter >> 1) - 0.25)
-                    stack[waiting, 2] = 0.5 * size
-                    waiting += 1
-            else:
-                across, down = min(across, _MOST_NODES), min(down, _MOST_NODES)
-                for row in range(down):
-                    t = fma(size, _RULES[down, 0, row], middle_t)
-                    share = size * size * _RULES[down, 1, row]
-                    for column in range(across):
-                        s = fma(size, _RULES[across, 0, column], middle_s)
-                        weight = share * _RULES[across, 1, column] * (area + s * along_s + t * along_t)
-                        _add_node(
-                            table,
-                            place,
-                            fma(s, fma(t, dx, ax), fma(t, bx, x)),
-                            fma(s, fma(t, dy, ay), fma(t, by, y)),
-                            fma(s, fma(t, dz, az), fma(t, bz, z)),
-                            weight,
-                            out,
-                            j,
-                        )
-            gap = np.inf
-            while waiting and not gap * gap < state[2]:
-                waiting -= 1
-                s, t, size = stack[waiting, 0], stack[waiting, 1], stack[waiting, 2]
-                apart = (x + s * ax + t * (bx + s * dx)) ** 2 + (y + s * ay + t * (by + s * dy)) ** 2
-                apart += (z + s * az + t * (bz + s * dz)) ** 2
-                middle_s, middle_t, gap = s, t, max(math.sqrt(apart) - 1.5 * size * radius, 0.0)
-            if not gap * gap < state[2]:
-                break
+@inline
+def _offset(centres: Floats, pixel: int, place: Floats) -> tuple[float, float, float, float]:
+    """A pixel's centre from the source, and how near its corners may come."""
+    x, y, z = (
+        centres[pixel, 0] - place[0, 0],
+        centres[pixel, 1] - place[0, 1],
+        centres[pixel, 2] - place[0, 2],
+    )
+    gap = math.sqrt(x * x + y * y + z * z) - centres[pixel, 3]
+    return x, y, z, 0.0 if gap < 0.0 else gap
+
+
+@inline
+def _add_whole(table: ProfileTable, centres: Floats, pixel: Any, place: Floats, out: Floats, j: int) -> bool:
+    """Whether one node serves a pixel, or none is needed."""
+    x, y, z, gap = _offset(centres, pixel, place)
+    if not gap * gap < table.state[2]:
+        return True
+    if centres[pixel, 3] ** 2 >= table.intervals[_interval(gap * gap, table.state[3])[0], 2]:
+        return False
+    _add_node(table, place, x, y, z, centres[pixel, 4], out, j)
+    return True
+
+
+@inline
+def _add_nodes(table: ProfileTable, mesh: Mesh, pixel: int, place: Floats, out: Floats, j: int) -> None:
+    _, intervals, state, stack = table
+    centres, vertices, corners = mesh.centres, mesh.vertices, mesh.corners
+    x, y, z, gap = _offset(centres, pixel, place)
+    ax, bx, dx = sides(vertices, corners, pixel, 0)
+    ay, by, dy = sides(vertices, corners, pixel, 1)
+    az, bz, dz = sides(vertices, corners, pixel, 2)
+    aa, ab, bb = ax * ax + ay * ay + az * az, ax * bx + ay * by + az * bz, bx * bx + by * by + bz * bz
+    ad, bd = ax * dx + ay * dy + az * dz, bx * dx + by * dy + bz * dz
+    # A pixel that tapers, as at a pole, has more of its area on one side.
+    along_s, along_t = aa * bd - ab * ad, bb * ad - ab * bd
+    taper = centres[pixel, 4] / max(aa * bb - ab * ab, 0.5 * (abs(along_s) + abs(along_t)), 1e-300)
+    along_s, along_t = along_s * taper, along_t * taper
+    wide, high = _NODES_PER_SIGMA * math.sqrt(aa), _NODES_PER_SIGMA * math.sqrt(bb)
+    sag = -0.5 if mesh.on_sphere else 0.0  # the sphere falls away from the plane of the pixel
+    nx, ny, nz = sag * centres[pixel, 0], sag * centres[pixel, 1], sag * centres[pixel, 2]
+
+    middle_s, middle_t, size, waiting = 0.0, 0.0, 1.0, 0
+    while gap * gap < state[2]:
+        sharpness = size * intervals[_interval(gap * gap, state[3])[0], 1]
+        across, down = 2 + int(wide * sharpness), 2 + int(high * sharpness)
+        if max(across, down) > _MOST_NODES and size > 0.5**_DEPTH:
+            for quarter in range(4):
+                stack[waiting, 0] = middle_s + size * (0.5 * (quarter & 1) - 0.25)
+                stack[waiting, 1] = middle_t + size * (0.5 * (quarter >> 1) - 0.25)
+                stack[waiting, 2] = 0.5 * size
+                waiting += 1
+        else:
+            across, down = min(across, _MOST_NODES), min(down, _MOST_NODES)
+            for row in range(down):
+                t, share = fma(size, _RULES[down, 0, row], middle_t), size * size * _RULES[down, 1, row]
+                for column in range(across):
+                    s = fma(size, _RULES[across, 0, column], middle_s)
+                    square = s * (s * aa + 2.0 * t * ab) + t * t * bb
+                    u = fma(square, nx, fma(s, fma(t, dx, ax), fma(t, bx, x)))
+                    v = fma(square, ny, fma(s, fma(t, dy, ay), fma(t, by, y)))
+                    w = fma(square, nz, fma(s, fma(t, dz, az), fma(t, bz, z)))
+                    area = centres[pixel, 4] + s * along_s + t * along_t
+                    _add_node(table, place, u, v, w, share * _RULES[across, 1, column] * area, out, j)
+        gap = np.inf
+        while waiting and not gap * gap < state[2]:
+            waiting -= 1
+            s, t, size = stack[waiting, 0], stack[waiting, 1], stack[waiting, 2]
+            square = s * (s * aa + 2.0 * t * ab) + t * t * bb
+            apart = (x + s * ax + t * (bx + s * dx) + square * nx) ** 2
+            apart += (y + s * ay + t * (by + s * dy) + square * ny) ** 2
+            apart += (z + s * az + t * (bz + s * dz) + square * nz) ** 2
+            middle_s, middle_t, gap = s, t, max(math.sqrt(apart) - 1.5 * size * centres[pixel, 3], 0.0)

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 from scipy import fft
 
-from skysift.kernels.mesh import Mesh, find_pixels
+from skysift.kernels.mesh import SPLIT, Mesh, find_pixels
 from skysift.kernels.types import Floats, Indices
 from skysift.models.patch import Patch, PixelGrid
 from skysift.sky.psf import cubic_weights
@@ -41,7 +41,7 @@ def on_sky(
     """
     from scipy.sparse import csr_array
 
-    size, found = np.linalg.norm(axes[1]), np.empty(len(mesh.centres) + 1, np.int64)
+    size, found = np.linalg.norm(axes[1]), np.empty(len(mesh.order) + 1, np.int64)
     pixels = found[: find_pixels(mesh, axes[0], min(radius * size, 1.5), found)]
     points, areas = _nodes(mesh, pixels, fineness + 1 if kernel.size > 1 else 2 * fineness)
     # Lambert's projection keeps areas, and distances from the centre.
@@ -53,7 +53,7 @@ def on_sky(
 
     planes, sums = (
         fine.reshape(-1, height * width).T.copy(),
-        np.zeros((len(mesh.centres), fine.size // (height * width))),
+        np.zeros((len(mesh.order), fine.size // (height * width))),
     )
     around = (np.arange(-1, 3)[:, None] * width + np.arange(-1, 3)).ravel()
     for node in range(areas.shape[1]):
@@ -70,12 +70,17 @@ def on_sky(
 
 def _nodes(mesh: Mesh, pixels: Indices, count: int) -> tuple[Floats, Floats]:
     """Points spread over each pixel, and the area that each stands for."""
-    p, q, r, s = np.moveaxis(mesh.vertices[mesh.corners[pixels]], 1, 0)[:, :, None]
+    corners, first = mesh.corners[pixels], mesh.parts[pixels, None]
+    outer = mesh.corners[
+        first + np.array([0, SPLIT - 1, SPLIT**2 - SPLIT, SPLIT**2 - 1]) * (first > 0), np.arange(4)
+    ]
+    p, q, r, s = np.moveaxis(mesh.vertices[np.where(first > 0, outer, corners)], 1, 0)[:, :, None]
     a, b, twist = (q - p + s - r) / 2, (r - p + s - q) / 2, s - r - q + p
     u, v = (nodes.reshape(-1, 1) for nodes in np.meshgrid(*[(np.arange(count) + 0.5) / count - 0.5] * 2))
     areas = np.linalg.norm(np.cross(a + v * twist, b + u * twist), axis=-1)
     areas *= mesh.centres[pixels, 4:] / areas.sum(axis=1, keepdims=True)
-    return mesh.centres[pixels, None, :3] + u * a + v * b + u * v * twist, areas
+    points = mesh.centres[pixels, None, :3] + u * a + v * b + u * v * twist
+    return points / np.linalg.norm(points, axis=-1, keepdims=True), areas
 
 
 def _convolved(

@@ -122,7 +122,7 @@ class ForwardModel:
         )
 
     def draw_shape(self, mesh: Mesh, shape: Shape, slopes: bool = False) -> tuple[Indices, Floats]:
-        found = np.empty(len(mesh.centres) + 1, np.int64)
+        found = np.empty(len(mesh.order) + 1, np.int64)
         pixels = found[: find_pixels(mesh, shape.place[0], shape.end, found)]
         shares = np.empty((4 if slopes else 1, len(self.psf), len(pixels)))
         if len(pixels):

@@ -20,6 +20,7 @@ from skysift.sky.scales import even_metric
 
 T = TypeVar("T")
 _KEPT_BYTES = 1 << 27
+_SAMPLED = 0.65  # the σ in cells from which samples of a Gaussian have its variance, to 1%
 _WIDEST_KERNEL = 500  # cells on each side of its centre
 
 
@@ -88,7 +89,7 @@ class Placing:
         axes = self._steps() / scale
         pixel = np.linalg.norm(axes, axis=1)
         core = psf.containment(0.39).min() / pixel.max()  # a Gaussian's σ, in pixels
-        fineness = 5 if core < 0.27 else 3 if core < 0.8 or self.is_curved else 1
+        fineness = min(max(math.ceil(_SAMPLED / core), 3 if self.is_curved else 1), 5)
         side = max(self.chart.geometry.sizes.values())
         radius = min(
             psf.containment(1 - 1e-6).max(),

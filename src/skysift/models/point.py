@@ -40,7 +40,7 @@ class PointSource(Located):
         )
         pixels, shares = placing.forward.draw(mesh, place, reach, values.get("psf_scale", 1.0), slopes=True)
         shares = shares[:, at.bands] if shares.shape[1] > 1 else shares
-        layers = np.zeros((4, shares.shape[1], len(mesh.centres)))
+        layers = np.zeros((4, shares.shape[1], len(mesh.order)))
         layers[:3, :, pixels], layers[3][:, pixels] = values["flux"] * shares[:3], shares[0]
         leading = [shares.shape[1] if dim == "energy" else 1 for dim in at.leading]
         value, *slopes = layers.reshape(4, *leading, *at.shape[len(leading) :])

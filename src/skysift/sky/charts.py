@@ -18,7 +18,7 @@ from astropy.coordinates import SkyCoord
 from astropy.wcs import WCS
 from numpy.typing import ArrayLike
 
-from skysift.kernels.mesh import Mesh, make_mesh
+from skysift.kernels.mesh import SPLIT, Mesh, make_mesh
 from skysift.kernels.types import Floats, Indices
 from skysift.sky.geometry import Geometry
 from skysift.sky.healpix import HealpixGeometry
@@ -27,7 +27,7 @@ from skysift.sky.scales import pixel_degrees
 from skysift.sky.sphere import lonlat_of, to_lonlat, to_pixel, unit_vectors
 
 _NUDGE = 1e-3  # of a pixel, for derivatives
-_CORNERS = np.array([(-0.5, -0.5), (0.5, -0.5), (-0.5, 0.5), (0.5, 0.5)])
+_SPLITS = np.linspace(-0.5, 0.5, SPLIT + 1)
 _LOCAL = threading.local()
 
 
@@ -148,40 +148,26 @@ class ImageChart(Chart):
         rows, columns = np.divmod(np.flatnonzero(needed), width)
         vertices = self._at(columns + (left - 0.5), rows + (top - 0.5))
         corners = (np.cumsum(needed, dtype=np.int32) - 1)[corners]
-        known = None
-        if (off_sky := np.isnan(vertices[:, 0])).any():
-            pixel, corner = np.nonzero(off_sky[corners])
-            corners[pixel, corner] = len(vertices) + np.arange(len(pixel))
-            vertices = np.vstack([vertices, self._on_rim(x[pixel], y[pixel], _CORNERS[corner])])
-            cut = np.unique(pixel[np.isfinite(vertices[corners[pixel, corner], 0])])
-            known = (cut, *self._parts_on_sky(x[cut], y[cut]))
-        return make_mesh(vertices, corners, tile_order(y - top, x - left), self.on_sphere, known)
+        order = tile_order(y - top, x - left)
+        if not self.on_sphere:
+            return make_mesh(vertices, corners, order, False)
+        return make_mesh(vertices, corners, order, True, lambda bent: self._lattices(x[bent], y[bent]))
 
-    def _on_rim(self, x: Indices, y: Indices, offsets: Floats) -> Floats:
-        """Corners that are off the sky, drawn back to its rim along a side of the pixel, or to its centre."""
-        points = np.full((len(x), 3), np.nan)
-        left = np.flatnonzero(np.isfinite(self._at(x, y)[:, 0]))
-        for start in ((1, 0), (0, 1), (0, 0)):
-            centres = np.stack([x[left], y[left]], axis=1)
-            inside, outside = centres + offsets[left] * start, centres + offsets[left]
-            for _ in range(8 if left.size else 0):
-                middle = (inside + outside) / 2
-                on_sky = np.isfinite(self._at(*middle.T)[:, :1])
-                inside, outside = np.where(on_sky, middle, inside), np.where(on_sky, outside, middle)
-            points[left] = self._at(*inside.T)
-            left = left[np.isnan(points[left, 0])]
+    def _lattices(self, x: Indices, y: Indices) -> Floats:
+        """Vertices within some pixels. Those off the sky are drawn back to its rim, towards the centre."""
+        points = self._at(x[:, None, None] + _SPLITS, y[:, None, None] + _SPLITS[:, None])
+        pixel, row, column = np.nonzero(np.isnan(points[..., 0]))
+        if pixel.size:
+            share = np.zeros(len(pixel))  # of the way from the centre that is on the sky
+            for step in 0.5 ** np.arange(1, 9):
+                trial = self._at(
+                    x[pixel] + (share + step) * _SPLITS[column], y[pixel] + (share + step) * _SPLITS[row]
+                )
+                share += step * np.isfinite(trial[:, 0])
+            points[pixel, row, column] = self._at(
+                x[pixel] + share * _SPLITS[column], y[pixel] + share * _SPLITS[row]
+            )
         return points
-
-    def _parts_on_sky(self, x: Indices, y: Indices) -> tuple[Floats, Floats]:
-        """The centre and the solid angle of what the sky's rim leaves of some pixels."""
-        dx, dy = (offsets.ravel() for offsets in np.meshgrid(*[np.arange(-4, 5) / 9] * 2))
-        x_in, y_in = x[:, None] + dx, y[:, None] + dy
-        points = self._at(x_in, y_in)
-        across, down = self._at(x_in + _NUDGE, y_in) - points, self._at(x_in, y_in + _NUDGE) - points
-        areas = np.linalg.norm(np.cross(across, down), axis=-1, keepdims=True) / (_NUDGE**2 * dx.size)
-        centres = np.nansum(points * areas, axis=1)
-        with np.errstate(invalid="ignore"):
-            return centres / np.linalg.norm(centres, axis=1, keepdims=True), np.nansum(areas, axis=(1, 2))
 
     def _outline(self, region: dict[str, slice]) -> tuple[Floats, float]:
         y, x = (np.linspace(region[dim].start - 0.5, region[dim].stop - 0.5, 9) for dim in "yx")
@@ -240,10 +226,13 @@ class HealpixChart(Chart):
     def mesh(self, pixels: Indices) -> Mesh:
         cells = self.geometry.cells
         numbers = cells.start + pixels if isinstance(cells, range) else cells[pixels]
-        vertices = [_cell_points(numbers, self.geometry.nside, *offset) for offset in _CORNERS + 0.5]
-        corners, order = np.arange(4 * len(pixels)).reshape(-1, 4), np.arange(len(pixels))
-        known = order, _cell_points(numbers, self.geometry.nside, 0.5, 0.5), self.pixel_size**2
-        return make_mesh(np.stack(vertices, axis=1).reshape(-1, 3), corners, order, True, known)
+
+        def lattices(cells: Indices, steps: Floats) -> Floats:
+            return _cell_points(cells[:, None, None], self.geometry.nside, steps, steps[:, None])
+
+        vertices, order = lattices(numbers, np.arange(2.0)).reshape(-1, 3), np.arange(len(pixels))
+        corners = np.arange(len(vertices)).reshape(-1, 4)
+        return make_mesh(vertices, corners, order, True, lambda bent: lattices(numbers[bent], _SPLITS + 0.5))
 
     def _outline(self, region: dict[str, slice]) -> tuple[Floats, float]:
         side = min(16, self.geometry.nside)
@@ -282,5 +271,5 @@ def _vectors(lon: Any, lat: Any) -> Floats:
     return np.moveaxis(unit_vectors(lon, lat), 0, -1)
 
 
-def _cell_points(cells: Indices, nside: int, dx: float, dy: float) -> Floats:
+def _cell_points(cells: Indices, nside: int, dx: Floats | float, dy: Floats | float) -> Floats:
     return np.stack(astropy_healpix.healpix_to_xyz(cells, nside, dx, dy, order="nested"), axis=-1)

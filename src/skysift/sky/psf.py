@@ -184,7 +184,8 @@ class ImagePsf:
     @cached_property
     def cells(self) -> Floats:
         """The light on finer cells: smooth, never negative, and adding up to the image."""
-        fineness = min(max(3000 // max(self.images.shape[1:]), 1), 5)
+        core = self.containment(0.2).min() / max(self.steps)
+        fineness = min(math.ceil(4 / core), 5, 3000 // max(self.images.shape[1:]))  # within bounded memory
         return np.array([_refined(image, fineness) for image in self.images])
 
     def arrays(self) -> PsfArrays:

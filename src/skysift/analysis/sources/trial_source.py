@@ -42,7 +42,7 @@ class TrialSource(ABC):
 
     def _stamp(self, mesh: Mesh, point: Floats, scale: float = 1.0) -> Floats:
         """The light in each pixel of a mesh, by band."""
-        reach, light = self.forward.least_reach * scale, np.zeros((len(self.forward.psf), len(mesh.centres)))
+        reach, light = self.forward.least_reach * scale, np.zeros((len(self.forward.psf), len(mesh.order)))
         pixels, shares = self.forward.draw_shape(
             mesh, Shape(np.tile(point, (3, 1)), scale, 0.0, reach, reach)
         )

@@ -156,13 +156,13 @@ def _from_dataset(label: str, hdus: list[Hdu], coords: xr.Dataset, bands: Axis, 
     energies = _in_band_units(label, axes[name][0][:: len(radii)], axes[name][1], bands)
     values = hdu.table()["DATA"][0] if hdu.shape is None else _at_centre(hdu, coords)
     profiles = np.nan_to_num(np.asarray(values, np.float64)).reshape(len(energies), len(radii))
-    known = profiles.any(axis=1)
-    if not known.any():
+    if not (known := np.flatnonzero(profiles.any(axis=1))).size:
         raise InputError(f"{label} has an empty PSF at the cube's centre. Name another, or take a cutout.")
-    own = (energies >= np.c_[bands.low]) & (energies < np.c_[bands.high]) & known
+    profiles = profiles[known[abs(np.arange(len(profiles))[:, None] - known).argmin(axis=1)]]  # fills gaps
+    own = (energies >= np.c_[bands.low]) & (energies < np.c_[bands.high])
     if name == "ENERGY" and (own.sum(axis=1) == 1).all():  # they are those of the bands themselves
         return _from_profiles(label, radii, own @ profiles)
-    return _from_profiles(label, radii, _within_bands(label, energies[known], bands, index) @ profiles[known])
+    return _from_profiles(label, radii, _within_bands(label, energies, bands, index) @ profiles)
 
 
 def _at_centre(hdu: Hdu, coords: xr.Dataset) -> Floats:
