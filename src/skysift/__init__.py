@@ -72,7 +72,6 @@ __all__ += list(_HOMES)
 def __getattr__(name: str) -> Any:
     if name not in _HOMES:
         raise AttributeError(f"module 'skysift' has no attribute {name!r}")
-    importlib.import_module("skysift.accessor")
     globals()[name] = value = getattr(importlib.import_module(f"skysift.{_HOMES[name]}"), name)
     return value
 

@@ -2,6 +2,7 @@ import os
 import pty
 import subprocess
 import sys
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -93,12 +94,11 @@ def test_progress_shows_on_a_terminal_only(cli, tmp_path):
     assert b"blocks" in os.read(ours, 1 << 16)
 
 
-def test_help_imports_nothing_heavy():
-    code = (
-        "import sys, skysift.cli.main as m; m.cli(['--help'], standalone_mode=False); print('numpy' in "
-        "sys.modules)"
-    )
-    assert python(code).endswith("False\n")
+@pytest.mark.parametrize("command", [["-m", "skysift"], [Path(sys.executable).with_name("skysift")]])
+def test_help_imports_nothing_heavy(command):
+    line = [sys.executable, "-X", "importtime", *command, "--help"]
+    imported = subprocess.run(line, capture_output=True, text=True, check=True).stderr
+    assert "click" in imported and "numpy" not in imported
 
 
 @pytest.mark.parametrize("imports", ["skysift, xarray", "xarray, skysift"])

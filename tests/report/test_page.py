@@ -177,7 +177,8 @@ def test_the_calibration_says_why_it_is_missing_or_stale(tmp_path):
 def test_empty_masked_and_infinite_results_still_draw(tmp_path, model, said):
     cube = xr.Dataset({"counts": (("energy", "y", "x"), np.ones((2, 10, 10))), "model": ("energy", model)})
     results = skysift.scan(cube), skysift.multiscale(cube), skysift.moments(cube, of="energy")
-    text = text_of(tmp_path, *results, skysift.detect(cube, radius="1px"), cube)
+    tables = [] if np.isnan(model).all() else [skysift.detect(cube, radius="1px")]  # which it refuses
+    text = text_of(tmp_path, *results, *tables, cube)
     assert said in re.search("<h1>(.*)</h1>", text)[1]
     assert "NaN" not in re.sub(r'"data": "[^"]*"', "", re.search('id="data">(.*?)</script>', text)[1])
 
@@ -200,6 +201,6 @@ def test_the_command_replaces_only_its_own_page(cli, tmp_path):
         skysift.make_report(store, output=tmp_path / "report.html")
     with pytest.raises(skysift.OutputError, match="never replaced"):
         skysift.make_report(store, output=tmp_path / "mine.html", overwrite=True)
-    for name, said in [("mine.html", "is not a source table"), ("none.ecsv", "does not exist")]:
+    for name, said in [("mine.html", "has no columns RA and DEC"), ("none.ecsv", "does not exist")]:
         with pytest.raises(skysift.InputError, match=f"{name} {said}"):
             skysift.make_report(tmp_path / name, output=tmp_path / "other.html")

@@ -37,7 +37,7 @@ def write():
         "export": lambda **options: skysift.to_fits(cube, **options),
         "report": lambda **options: skysift.make_report(table, **options),
     }
-    return lambda command, path, overwrite=True: commands[command](output=path, overwrite=overwrite)
+    return lambda command, path, **options: commands[command](output=path, **{"overwrite": True, **options})
 
 
 def assert_kept(path, reason, attempt):
@@ -50,10 +50,11 @@ def assert_kept(path, reason, attempt):
 @pytest.mark.parametrize(("command", "name"), FILES)
 def test_a_file_is_replaced_only_while_its_last_bytes_are_unchanged(write, tmp_path, command, name):
     write(command, path := tmp_path / name)
+    other = {"alpha": 1e-5} if command == "detect" else {}  # the same search again has nothing to do
     with pytest.raises(OutputError, match="Add --overwrite"):
-        write(command, path, overwrite=False)
+        write(command, path, overwrite=False, **other)
     path.touch()
-    write(command, path)
+    write(command, path, **other)
 
     opener = gzip.open if name.lower().endswith(("gz", "ftz")) else open
     with opener(path, "rb") as file:

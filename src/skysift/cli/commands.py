@@ -31,6 +31,7 @@ def build(name: str) -> click.Command:
         parameters.append(click.Option(["--cluster"], metavar="PROFILE|ADDRESS", help=text))
 
     def run(as_json: bool, quiet: bool, **given: Any) -> None:
+        from skysift import accessor  # noqa: F401  which importing skysift leaves to the command
         from skysift.cli import printing, progress, summaries
 
         cluster = given.pop("cluster") if command.computes else None  # a workflow starts its own

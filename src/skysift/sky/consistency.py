@@ -31,8 +31,8 @@ def check_one_sky(
     if len(skies) < 2:
         return
     (_, first), *others = skies.values()
-    for name, geometry in others:
-        if difference := _difference(geometry, first, next(filter(_is_map, objects), objects[0])):
+    for name, other in others:
+        if difference := _difference(other, first, next(filter(_is_map, objects), objects[0])):
             raise InputError(
                 f"{label} combines maps of different skies, as {name} shows: {difference}. Analyse each on "
                 "its own, or put them on one grid first. If a map is on the right grid after all, clear the "

@@ -113,10 +113,16 @@ def coords_digest(coords: xr.Dataset) -> str:
     """A hash of the coordinates' names, attributes and values."""
     return digest(
         {
-            str(name): [variable.dims, json_attrs(variable.attrs), [digest(v) for _, v in _pieces(variable)]]
+            str(name): [variable.dims, json_attrs(variable.attrs), list(_digests(variable))]
             for name, variable in coords.variables.items()
         }
     )
+
+
+def _digests(variable: xr.Variable) -> Iterator[str]:
+    """Objects, such as intervals, are stored as their text, so that is what counts."""
+    for _, values in _pieces(variable):
+        yield digest(values.astype(str).tolist() if values.dtype.hasobject else values)
 
 
 def _chunks(shape: tuple[int, ...]) -> tuple[int, ...]:

@@ -32,9 +32,9 @@ def submit_workflow(
         Option("The profile of the batch system, if it is not the workflow's cluster.", path, "PROFILE"),
     ] = None,
     threads: Annotated[int | None, Option("The job's cores.", whole(1), "N")] = None,
-    memory: Annotated[Any, Option("The job's memory: 8GB.", values.size, "SIZE")] = None,
+    memory: Annotated[str | int | None, Option("The job's memory: 8GB.", values.size, "SIZE")] = None,
     walltime: Annotated[
-        Any, Option("The job's time limit, if not the profile's: 12h.", values.duration, "TIME")
+        str | None, Option("The job's time limit, if not the profile's: 12h.", values.duration, "TIME")
     ] = None,
     dry_run: Annotated[bool, Option("Only print the job's script.", flag)] = False,
 ) -> dict[str, Any]:

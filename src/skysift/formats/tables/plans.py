@@ -1,5 +1,6 @@
 """Plans whose result is a table. Their rows are recorded by block, so they resume like maps."""
 
+import json
 from dataclasses import dataclass
 from typing import Annotated
 
@@ -75,7 +76,7 @@ class TablePlan(Plan[Table]):
             attrs = pass_.columns[name].attrs
             rows[name] = Column(values, unit=attrs.get("units"), description=attrs.get("long_name"))
         table = self.finish(rows, pass_)
-        table.meta = {"summary": summary}
+        table.meta = {"summary": json.loads(json.dumps(summary, default=lambda number: number.tolist()))}
         return table
 
     def _write(self, table: Table, out: OutputFile) -> None:

@@ -1,5 +1,6 @@
 """Our source tables, in the formats that astronomers use."""
 
+import gzip
 import io
 import json
 import re
@@ -91,13 +92,12 @@ def read_back(output: PathLike, out: OutputFile) -> Table | None:
         seal, text = unseal_json(folder_at(output).beside("").read(f".{out.name}.table")) or (None, None)
         return Table.read(text, format="ascii.ecsv") if seal == out.seal else None
     with folder_at(output).open() as file, warnings.catch_warnings(action="ignore"):
+        content = gzip.decompress(file.read()) if out.name.lower().endswith(".gz") else file.read()
         if form == "fits":
-            table = Table.read(
-                io.BytesIO(file.read()), format=form, character_as_bytes=False, mask_invalid=False
-            )
+            table = Table.read(io.BytesIO(content), format=form, character_as_bytes=False, mask_invalid=False)
             table.meta = {"summary": json.loads(table.meta["SUMMARY"])}
         else:
-            table = Table.read(file.read().decode(), format=form)
+            table = Table.read(content.decode(), format=form)
             table.meta = {"summary": table.meta["summary"]}
     return table
 
