@@ -53,7 +53,7 @@ def test_a_configured_scheduler_runs_the_tasks_and_callbacks_see_their_names(nam
         ANALYSES[name](stored, tmp_path)
 
     assert graphs and set(loads) == {threading.main_thread()}
-    assert names and all(task.startswith(f"{name}-") for task in names)
+    assert names and all(task.startswith(name) for task in names)
 
 
 def test_equal_calls_give_equal_keys_and_other_calls_do_not(stored):

@@ -3,7 +3,7 @@
 import contextlib
 import pkgutil
 from collections.abc import Iterator
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import dask
 
@@ -12,6 +12,9 @@ from skysift.config.options import PathLike
 from skysift.errors import SkysiftError, install_command
 
 # Each takes a profile, and is a context manager of a Client. Imported on use, since some need an extra.
+if TYPE_CHECKING:
+    from distributed import Client
+
 _STARTERS = {
     "existing": "clients:existing",
     "local": "clients:local",
@@ -22,11 +25,16 @@ _EXTRAS = {"dask_jobqueue": "jobqueue", "httpx": "kubernetes", "kr8s": "kubernet
 
 
 @contextlib.contextmanager
-def connect(cluster: PathLike) -> Iterator[Any]:
+def connect(cluster: PathLike) -> Iterator["Client | None"]:
     """Run the analyses inside a `with` block on a cluster.
 
-    `cluster` is a built-in profile (laptop, local, slurm, pbs, sge, lsf, htcondor, kubernetes), a
-    profile's YAML file, or the address of a running scheduler. What this starts ends with the block.
+    What this starts ends with the block.
+
+    Parameters
+    ----------
+    cluster
+        A built-in profile (laptop, local, slurm, pbs, sge, lsf, htcondor, kubernetes), a profile's YAML
+        file, or the address of a running scheduler.
 
     Yields
     ------

@@ -12,7 +12,8 @@ import xarray as xr
 from numpy.typing import NDArray
 
 from skysift import schema
-from skysift.config.options import Bands, Option, PathLike, band_list, parsed
+from skysift.config import options
+from skysift.config.options import Bands, Option, PathLike, band_list, checked, parsed
 from skysift.cube.arrays import DaskArray, MemoryArray, Sum, on_bands
 from skysift.errors import InputError, OptionError
 from skysift.sky.consistency import check_one_sky
@@ -117,7 +118,10 @@ class Contents:
         return dataset
 
 
-def open_cube(path: PathLike) -> xr.Dataset:
+@checked
+def open_cube(
+    path: Annotated[PathLike, Option("A Zarr store, or a workflow's product.", options.path)],
+) -> xr.Dataset:
     """Open a cube or a result lazily, from a path or a URL.
 
     Unlike `xarray.open_zarr`, this reads a fill value of 0 as data, and raises on a damaged or

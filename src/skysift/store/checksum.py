@@ -92,7 +92,9 @@ def _encoded(value: Any) -> Any:
     if dataclasses.is_dataclass(value) and not isinstance(value, type):
         fields = {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
         return [type(value).__name__, _encoded(fields)]
-    if isinstance(value, range | slice | bytes | complex | np.dtype | datetime.date | PurePath):
+    if isinstance(value, np.dtype):  # whose repr changes when it is pickled
+        return value.descr
+    if isinstance(value, range | slice | bytes | complex | datetime.date | PurePath):
         return repr(value)  # which for these is complete
     if isinstance(value, set | frozenset):
         return ["set", sorted(map(digest, value))]

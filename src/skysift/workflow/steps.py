@@ -148,7 +148,7 @@ def _own_command(settings: Section, text: str) -> Command:
         function = load_function(text)
     except Exception as error:
         raise settings.error("run", f"{text} cannot be loaded ({type(error).__name__}: {error}).") from error
-    options = declared(function) if hasattr(function, "version") else {}
+    options = declared(function) if callable(function) and hasattr(function, "version") else {}
     if not {"output", "overwrite"} <= options.keys():
         raise settings.error("run", f"{text} is no analysis. Give it `@analysis`, `output` and `overwrite`.")
     return Command(text, "", makes=TABLE if options["output"][1].metavar == "FILE" else "maps")

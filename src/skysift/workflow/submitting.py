@@ -5,7 +5,7 @@ import os
 import shutil
 import warnings
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, cast
 
 from skysift.cluster import values
 from skysift.cluster.connecting import imported
@@ -53,8 +53,9 @@ def submit_workflow(
         find_tiles(plan)
     workers = load_profile(plan.cluster or "laptop")
     queue = _queue(workers, batch)
-    threads, memory = _size(workers, threads, memory)
-    own = dataclasses.replace(queue, threads=threads, memory=memory, walltime=walltime or queue.walltime)
+    threads, memory = _size(workers, threads, cast(int | None, memory))
+    seconds = cast(float | None, walltime) or queue.walltime
+    own = dataclasses.replace(queue, threads=threads, memory=memory, walltime=seconds)
     words = ["run", plan.file] + ([f"--cluster={_absolute(os.fspath(cluster))}"] if cluster else [])
     job = imported("driver_job:DriverJob", queue.type)(own, words)
     products = plan.products()

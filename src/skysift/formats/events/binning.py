@@ -167,7 +167,7 @@ def bin_events(
         raise OptionError("--like gives the grid, so it cannot be described as well. Drop one of the two.")
     else:
         layout, origins, channels = grids.grid_like(like, frame)
-    layout = grids.with_bins(layout, energy_edges, cast(Axis | None, time_edges))
+    layout = grids.with_bins(layout, cast(Axis | None, energy_edges), cast(Axis | None, time_edges))
     epochs, bands = layout.axis("time"), layout.axis("energy") or layout.band
     if energy_column and not bands:
         raise OptionError(

@@ -5,6 +5,7 @@ from typing import Annotated, Any
 
 import astropy.units as u
 import numpy as np
+from numpy.typing import ArrayLike
 
 from skysift.config.options import Option
 from skysift.formats.fits.axes import Axis, energy_unit
@@ -58,7 +59,7 @@ def _typed(text: str) -> tuple[Any, str | None]:
 
 
 EnergyEdges = Annotated[
-    Any,
+    str | ArrayLike | None,
     Option(
         "The bands' edges: 0.3,0.6,1.1keV, or 0.2-0.6,1-2.3keV if they do not meet.", energy_edges, "EDGES"
     ),

@@ -5,7 +5,7 @@ import os
 import re
 import warnings
 from collections.abc import Mapping, Sequence
-from typing import Annotated, Any
+from typing import Annotated, Any, cast
 
 from skysift.config.options import A_PATH, Option, Ordering, Overwrite, PathLike, choice, path
 from skysift.cube.arrays import Sum, Usable
@@ -94,7 +94,7 @@ def read_fits(
         "exposure": exposure,
     }
     reader = MapReader(target_for(output).scratch, ordering, frame)
-    cube, variables = _variables(reader, dataset, given, stack, energy_edges)
+    cube, variables = _variables(reader, dataset, given, stack, cast(Axis | None, energy_edges))
     reader.check_options()
     arrays = {name: found.array for name, found in variables.items()}
     labels = {name: found.label for name, found in variables.items()}
