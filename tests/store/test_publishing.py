@@ -12,6 +12,7 @@ from skysift.analysis.corrections import Cut
 from skysift.analysis.scan import PixelTest
 from skysift.analysis.tallies import Planes
 from skysift.cube.selection import select
+from skysift.engine.cube_passes import CleanCube
 from skysift.engine.plans import MapPlan
 from skysift.engine.targets import analysis
 
@@ -165,3 +166,20 @@ def test_an_output_below_a_file_is_explained(cube, tmp_path):
     (tmp_path / "file").touch()
     with pytest.raises(OutputError, match="cannot be written"):
         skysift.scan(cube, output=tmp_path / "file/out.zarr")
+
+
+def test_an_option_that_was_added_since_leaves_a_result_done_at_its_default(cube, out):
+    @analysis(version=1, name="copy")
+    def before(cube, output, overwrite=False):
+        return MapPlan(selected := select(cube), [CleanCube(selected)])
+
+    @analysis(version=1, name="copy")
+    def after(cube, output, overwrite=False, level=1.0):
+        return MapPlan(selected := select(cube), [CleanCube(selected)])
+
+    before(cube, out)
+    with counted() as passes:
+        after(cube, out)
+    assert not passes
+    with pytest.raises(OutputError, match="another result"):
+        after(cube, out, level=2.0)

@@ -64,10 +64,10 @@ def moments(
     variable: Annotated[
         str, Option("What is distributed: counts, model, another variable, or components.", _name, "NAME")
     ] = "counts",
+    bands: Bands = None,
     weights: Annotated[
         str | xr.DataArray | None, Option("A variable or coordinate that multiplies it.", _weights, "NAME")
     ] = None,
-    bands: Bands = None,
     output: Output = None,
     overwrite: Overwrite = False,
 ) -> MapPlan:

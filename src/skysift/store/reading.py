@@ -112,11 +112,13 @@ class StoredArray(ChunkedArray):
 
     def identity(self) -> str:
         folder = self.location / self.name
+        # Stored results hold this digest, so its spelling of the type must not change.
+        layout = dataclasses.replace(self.layout, dtype=repr(self.layout.dtype))  # type: ignore[arg-type]
         files: Iterator[tuple[str, str | None]] = folder.lasting_files() if self._lasting else folder.files()
         if (first := next(files, None)) is None:  # not even its metadata: this server lists no folders
-            return digest(self.layout, digest_of_set(self.stamp(index) for _, index in self.touches({})))
+            return digest(layout, digest_of_set(self.stamp(index) for _, index in self.touches({})))
         files = (pair for pair in itertools.chain([first], files) if not self._lasting or pair[0] != ROOT)
-        return digest(self.layout, digest_of_set(files))
+        return digest(layout, digest_of_set(files))
 
     def __dask_tokenize__(self) -> Any:
         if not (self.location / self.name).names():  # a server that lists no folders: too costly to tell
