@@ -369,14 +369,18 @@ def test_sgr_a_has_its_published_flux_and_index(data):
 def test_the_3fhl_catalogue_removes_the_sources_of_its_field(data):
     cube, known, sky, psf = galactic_centre_sources(data)
     x, y = cube.skysift.wcs.world_to_pixel(sky)
+    # The table gives no extent for its extended sources, whose light the points beside them still show.
+    extended = np.char.endswith(np.char.strip(np.array(known["Source_Name"], str)), "e")
     points = (
         (abs(x - 199.5) < 200)
         & (abs(y - 99.5) < 100)
-        & ~np.char.endswith(np.char.strip(np.array(known["Source_Name"], str)), "e")
+        & (sky.match_to_catalog_sky(sky[extended])[1].deg > 0.5)
     )
     pixels = np.rint(y[points]).astype(int), np.rint(x[points]).astype(int)
 
     added = skysift.add_sources(cube, known, psf, index_column="PowerLaw_Index")
 
     before, after = (skysift.ts_map(c, psf).ts.values[pixels] for c in (cube, added))
+    deficits = skysift.scan(added, radius="2px", sum_bands=True).signed_logp.values[pixels]
+    assert points.sum() == 16 and deficits.min() > -2
     assert before.max() > 900 and np.median(before) > 25 and after.max() < 9

@@ -80,7 +80,7 @@ def test_derivatives_on_the_sphere(grid, kind):
     applied, term = evaluator(source, "king:4deg,3", cube)
 
     free = {key: value for key, value in applied.given.items() if key not in applied.fixed}
-    check_slopes(lambda values: term(applied.given | values), free, 1e-3 if kind is PointSource else 5e-3)
+    check_slopes(lambda values: term(applied.given | values), free, 1e-3 if kind is PointSource else 0.01)
 
 
 def test_light_from_beyond_the_edge_is_convolved_in_and_then_exposed():

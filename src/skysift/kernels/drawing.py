@@ -56,14 +56,16 @@ def draw_shares(
         spread_cells(psf.cells, psf.steps, scale, extent, mesh, pixels, place, out)
     else:
         for pixel in pixels:
-            widest = max(widest, centres[pixel, 3])
+            widest = max(widest, centres[np.uint64(pixel), 3])
         for layer in range(len(out)):
             for band in range(out.shape[1]):
-                out[layer, band, : pixels.size] = 0.0
+                row = out[layer, band]
+                for j in range(pixels.size):
+                    row[j] = 0.0
         tabulate(psf.weights, psf.sigmas, psf.on_sphere, scale, extent, end + (1.0 + MARGIN) * widest, table)
         integrate(table, mesh, pixels, place, out)
     for j in range(pixels.size if end > reach else 0):
-        pixel = pixels[j]
+        pixel = np.uint64(pixels[j])
         square = -((MARGIN * centres[pixel, 3]) ** 2)
         for axis in range(3):
             square += (centres[pixel, axis] - place[0, axis]) ** 2

@@ -13,7 +13,7 @@ from skysift.kernels.mesh import Mesh
 from skysift.kernels.types import Floats, Indices
 
 CELL_SIGMA = 0.6  # in cells: they blend to within 0.2%
-_TAIL = 5.5  # σ
+_TAIL = 5.87  # σ, beyond which lie 2e-9 of a cell
 
 
 @kernel

@@ -11,7 +11,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from skysift.kernels.jit import helper, inline, kernel
+from skysift.kernels.jit import inline, kernel
 from skysift.kernels.types import Floats, Indices
 
 _RUN = 32  # pixels in a leaf, and leaves in a branch
@@ -27,7 +27,7 @@ class Mesh(NamedTuple):
 
     centres: Floats  # by pixel, and then by part: x, y, z, the distance to its farthest corner, and its area
     vertices: Floats  # rows of x, y, z
-    corners: NDArray[np.int32]  # by pixel and part: its vertices at (-, -), (+, -), (-, +) and (+, +)
+    corners: NDArray[np.uint32]  # by pixel and part: its vertices at (-, -), (+, -), (-, +) and (+, +)
     parts: NDArray[np.int32]  # by pixel: the number of its first part, or 0
     order: Indices  # of the pixels, so that runs of them are compact
     leaves: Floats  # a ball around each run: x, y, z and radius
@@ -43,7 +43,7 @@ def make_mesh(
     inside: Callable[[Indices], Floats] | None = None,
 ) -> Mesh:
     """`inside` gives, for each of some pixels, the vertices of its parts as a square lattice."""
-    vertices, corners = np.ascontiguousarray(vertices, np.float64), np.ascontiguousarray(corners, np.int32)
+    vertices, corners = np.ascontiguousarray(vertices, np.float64), np.ascontiguousarray(corners, np.uint32)
     parts = np.zeros(len(corners), np.int32)
     if inside is not None and (bent := np.flatnonzero(_are_bent(vertices, corners))).size:
         lattices = inside(bent)
@@ -53,7 +53,7 @@ def make_mesh(
         parts[bent] = len(corners) + SPLIT**2 * np.arange(len(bent))
         vertices, corners = (
             np.vstack([vertices, lattices.reshape(-1, 3)]),
-            np.vstack([corners, own.astype(np.int32)]),
+            np.vstack([corners, own.astype(np.uint32)]),
         )
     centres = _centres(vertices, corners, on_sphere)
     _join_parts(centres, parts)
@@ -62,8 +62,8 @@ def make_mesh(
     return Mesh(centres, vertices, corners, parts, order, leaves, branches, on_sphere)
 
 
-@helper
-def sides(vertices: Floats, corners: NDArray[np.int32], pixel: int, axis: int) -> tuple[float, float, float]:
+@inline
+def sides(vertices: Floats, corners: NDArray[np.uint32], pixel: int, axis: int) -> tuple[float, float, float]:
     """One component of a, b and d, where the pixel is centre + s·a + t·b + s·t·d for |s|, |t| ≤ ½."""
     p, q = vertices[corners[pixel, 0], axis], vertices[corners[pixel, 1], axis]
     r, s = vertices[corners[pixel, 2], axis], vertices[corners[pixel, 3], axis]
@@ -71,7 +71,7 @@ def sides(vertices: Floats, corners: NDArray[np.int32], pixel: int, axis: int) -
 
 
 @kernel
-def _are_bent(vertices: Floats, corners: NDArray[np.int32]) -> NDArray[np.bool_]:
+def _are_bent(vertices: Floats, corners: NDArray[np.uint32]) -> NDArray[np.bool_]:
     """Also true where some corners are off the sky, but not all."""
     bent = np.empty(len(corners), np.bool_)
     for i in range(len(corners)):
@@ -109,7 +109,7 @@ def _join_parts(centres: Floats, parts: NDArray[np.int32]) -> None:
 
 
 @kernel
-def _centres(vertices: Floats, corners: NDArray[np.int32], on_sphere: bool) -> Floats:
+def _centres(vertices: Floats, corners: NDArray[np.uint32], on_sphere: bool) -> Floats:
     centres = np.zeros((len(corners), 5))
     for i in range(len(corners)):
         x = y = z = square = 0.0

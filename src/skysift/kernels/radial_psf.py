@@ -24,9 +24,11 @@ _MOST_NODES = 8
 _RULES = np.zeros((_MOST_NODES + 1, 2, _MOST_NODES))  # by order: nodes within ±½, and weights
 for _order in range(1, _MOST_NODES + 1):
     _RULES[_order, :, :_order] = np.array(np.polynomial.legendre.leggauss(_order)) / 2
+_PAIR = 0.5 / math.sqrt(3.0)
 _NODES_PER_SIGMA = 1.3
 _MIDPOINT_ERROR = 1e-4  # at the peak, and up to ten times that share of the light in the wings
 _DEPTH = 24
+_BATCH = 256  # nodes
 
 
 class ProfileTable(NamedTuple):
@@ -36,15 +38,20 @@ class ProfileTable(NamedTuple):
     intervals: Floats  # by interval: 1/width, 1/σ of the light there, and the radius² that one node serves
     state: Floats  # the scale, the extent, the greatest q, and 1/unit
     stack: Floats  # parts of a pixel that wait
+    nodes: Floats  # that wait to be looked up: q, the weight, and that times q's two derivatives
+    owners: Indices  # the listed pixel of each
 
 
 @kernel
 def profile_table(bands: int) -> ProfileTable:
+    room = _BATCH + _MOST_NODES**2
     return ProfileTable(
         np.empty((_INTERVALS, bands, 8)),
         np.empty((_INTERVALS, 3)),
         np.zeros(4),
         np.empty((3 * _DEPTH + 4, 3)),
+        np.empty((room, 4)),
+        np.empty(room, np.int64),
     )
 
 
@@ -59,7 +66,7 @@ def tabulate(
     table: ProfileTable,
 ) -> None:
     """Table the brightness as far as `reach`, unless that is done. `weights` are by band and Gaussian."""
-    cubics, intervals, state, _ = table
+    cubics, intervals, state = table.cubics, table.intervals, table.state
     if state[0] == scale and state[1] == extent and state[2] >= reach * reach:
         return
     bands, count = weights.shape
@@ -91,7 +98,8 @@ def tabulate(
             new[band, 2], new[band, 3] = widening, widening_slope * stretch
             peaks[band] = size if knot == 0 else peaks[band]
             own = 2.0 * math.sqrt(bend / size)  # 1/σ² of the Gaussians that hold the light here
-            rate, steepest = max(rate, own), max(steepest, own * max(math.sqrt(size / peaks[band]), 0.1))
+            faintness = max(math.sqrt(size / peaks[band]), 0.1)  # faint light may err by more of itself
+            rate, steepest = max(rate, own * faintness**0.6), max(steepest, own * faintness)
         if knot == 0:
             unit = 2.0 / rate
         else:
@@ -153,81 +161,127 @@ def _interval(q: float, per_unit: float) -> Any:
     return np.uint64(bits >> _SHIFT), (bits & ((1 << _SHIFT) - 1)) * 0.5**_SHIFT
 
 
+@helper
+def integrate(table: ProfileTable, mesh: Mesh, pixels: Indices, place: Floats, out: Floats) -> None:
+    """Add each pixel's share of the tabled light to `out`, which is by layer, band and listed pixel.
+
+    Nodes are listed first and looked up in batches, so that the look-ups overlap in the processor.
+    """
+    centres, intervals, last, per_unit, count = (
+        mesh.centres,
+        table.intervals,
+        table.state[2],
+        table.state[3],
+        0,
+    )
+    slopes = len(out) > 1
+    for j in range(pixels.size):
+        part, stop = pixels[j], pixels[j] + 1
+        while part < stop:
+            i = np.uint64(part)
+            x, y, z = centres[i, 0] - place[0, 0], centres[i, 1] - place[0, 1], centres[i, 2] - place[0, 2]
+            radius, part = centres[i, 3], part + 1
+            gap = max(math.sqrt(x * x + y * y + z * z) - radius, 0.0)
+            if not (gap * gap < last and centres[i, 4] > 0.0):
+                continue
+            if radius * radius < intervals[_interval(gap * gap, per_unit)[0], 2]:
+                _list_node(table, count, j, place, slopes, x, y, z, centres[i, 4])
+                count += 1
+            elif part <= mesh.parts.size and mesh.parts[i]:
+                part, stop = mesh.parts[i], mesh.parts[i] + SPLIT**2
+            else:
+                count = _list_nodes(table, count, j, mesh, i, place, gap, out)
+            if count >= _BATCH:
+                count = _look_up(table, count, out)
+    _look_up(table, count, out)
+
+
 @inline
-def _add_node(
-    table: ProfileTable, place: Floats, x: float, y: float, z: float, weight: float, out: Floats, j: int
+def _list_node(
+    table: ProfileTable,
+    count: int,
+    j: int,
+    place: Floats,
+    slopes: bool,
+    x: float,
+    y: float,
+    z: float,
+    weight: float,
 ) -> None:
-    """Add the light at the offset (x, y, z) from the source, and its slopes if `out` has room for them."""
-    cubics, intervals, state, _ = table
-    i, t = _interval(min(x * x + y * y + z * z, state[2]), state[3])
-    for band in range(out.shape[1]):
-        a, b, c, d = cubics[i, band, 0], cubics[i, band, 1], cubics[i, band, 2], cubics[i, band, 3]
-        out[0, band, j] += weight * max(fma(fma(fma(d, t, c), t, b), t, a), 0.0)
-        if len(out) > 1:
-            pull = -2.0 * weight * intervals[i, 0] * fma(fma(3.0 * d, t, 2.0 * c), t, b)
-            out[1, band, j] += pull * (x * place[1, 0] + y * place[1, 1] + z * place[1, 2])
-            out[2, band, j] += pull * (x * place[2, 0] + y * place[2, 1] + z * place[2, 2])
-            a, b, c, d = cubics[i, band, 4], cubics[i, band, 5], cubics[i, band, 6], cubics[i, band, 7]
-            out[3, band, j] += weight * fma(fma(fma(d, t, c), t, b), t, a)
+    """A node at the offset (x, y, z) from the source."""
+    nodes, k = table.nodes, np.uint64(count)
+    table.owners[k], nodes[k, 0], nodes[k, 1] = j, fma(x, x, fma(y, y, z * z)), weight
+    if slopes:
+        nodes[k, 2] = -2.0 * weight * (x * place[1, 0] + y * place[1, 1] + z * place[1, 2])
+        nodes[k, 3] = -2.0 * weight * (x * place[2, 0] + y * place[2, 1] + z * place[2, 2])
 
 
 @helper
-def integrate(table: ProfileTable, mesh: Mesh, pixels: Indices, place: Floats, out: Floats) -> None:
-    """Add each pixel's share of the tabled light to `out`, which is by layer, band and listed pixel."""
-    for j in range(pixels.size):
-        pixel = np.uint64(pixels[j])
-        if not _add_whole(table, mesh.centres, pixel, place, out, j):
-            first = mesh.parts[pixel]
-            for part in range(first, first + SPLIT**2) if first else range(pixels[j], pixels[j] + 1):
-                if not (first and _add_whole(table, mesh.centres, np.uint64(part), place, out, j)):
-                    _add_nodes(table, mesh, part, place, out, j)
+def _look_up(table: ProfileTable, count: int, out: Floats) -> int:
+    """Add the light at the listed nodes to their pixels. Returns the number left in the list, 0."""
+    cubics, nodes, owners, last, per_unit = (
+        table.cubics,
+        table.nodes,
+        table.owners,
+        table.state[2],
+        table.state[3],
+    )
+    for band in range(out.shape[1]):
+        light = out[0, band]
+        for k in range(count):
+            i, t = _interval(min(nodes[k, 0], last), per_unit)
+            a, b, c, d = cubics[i, band, 0], cubics[i, band, 1], cubics[i, band, 2], cubics[i, band, 3]
+            light[np.uint64(owners[k])] += nodes[k, 1] * max(fma(fma(fma(d, t, c), t, b), t, a), 0.0)
+        for k in range(count if len(out) > 1 else 0):
+            (i, t), j = _interval(min(nodes[k, 0], last), per_unit), np.uint64(owners[k])
+            b, c, d = cubics[i, band, 1], cubics[i, band, 2], cubics[i, band, 3]
+            slope = table.intervals[i, 0] * fma(fma(3.0 * d, t, 2.0 * c), t, b)
+            a, b, c, d = cubics[i, band, 4], cubics[i, band, 5], cubics[i, band, 6], cubics[i, band, 7]
+            out[1, band, j] += nodes[k, 2] * slope
+            out[2, band, j] += nodes[k, 3] * slope
+            out[3, band, j] += nodes[k, 1] * fma(fma(fma(d, t, c), t, b), t, a)
+    return 0
 
 
 @inline
-def _offset(centres: Floats, pixel: int, place: Floats) -> tuple[float, float, float, float]:
-    """A pixel's centre from the source, and how near its corners may come."""
+def _list_nodes(
+    table: ProfileTable, count: int, j: int, mesh: Mesh, pixel: Any, place: Floats, gap: float, out: Floats
+) -> int:
+    """Those of a pixel whose corners come as near as `gap`. Returns the new length of the list."""
+    intervals, stack, last, per_unit = table.intervals, table.stack, table.state[2], table.state[3]
+    centres, vertices, corners, slopes = mesh.centres, mesh.vertices, mesh.corners, len(out) > 1
     x, y, z = (
         centres[pixel, 0] - place[0, 0],
         centres[pixel, 1] - place[0, 1],
         centres[pixel, 2] - place[0, 2],
     )
-    gap = math.sqrt(x * x + y * y + z * z) - centres[pixel, 3]
-    return x, y, z, 0.0 if gap < 0.0 else gap
-
-
-@inline
-def _add_whole(table: ProfileTable, centres: Floats, pixel: Any, place: Floats, out: Floats, j: int) -> bool:
-    """Whether one node serves a pixel, or none is needed."""
-    x, y, z, gap = _offset(centres, pixel, place)
-    if not gap * gap < table.state[2]:
-        return True
-    if centres[pixel, 3] ** 2 >= table.intervals[_interval(gap * gap, table.state[3])[0], 2]:
-        return False
-    _add_node(table, place, x, y, z, centres[pixel, 4], out, j)
-    return True
-
-
-@inline
-def _add_nodes(table: ProfileTable, mesh: Mesh, pixel: int, place: Floats, out: Floats, j: int) -> None:
-    _, intervals, state, stack = table
-    centres, vertices, corners = mesh.centres, mesh.vertices, mesh.corners
-    x, y, z, gap = _offset(centres, pixel, place)
     ax, bx, dx = sides(vertices, corners, pixel, 0)
     ay, by, dy = sides(vertices, corners, pixel, 1)
     az, bz, dz = sides(vertices, corners, pixel, 2)
     aa, ab, bb = ax * ax + ay * ay + az * az, ax * bx + ay * by + az * bz, bx * bx + by * by + bz * bz
-    ad, bd = ax * dx + ay * dy + az * dz, bx * dx + by * dy + bz * dz
+    ad, bd, area = ax * dx + ay * dy + az * dz, bx * dx + by * dy + bz * dz, centres[pixel, 4]
     # A pixel that tapers, as at a pole, has more of its area on one side.
     along_s, along_t = aa * bd - ab * ad, bb * ad - ab * bd
-    taper = centres[pixel, 4] / max(aa * bb - ab * ab, 0.5 * (abs(along_s) + abs(along_t)), 1e-300)
+    taper = area / max(aa * bb - ab * ab, 0.5 * (abs(along_s) + abs(along_t)), 1e-300)
     along_s, along_t = along_s * taper, along_t * taper
-    wide, high = _NODES_PER_SIGMA * math.sqrt(aa), _NODES_PER_SIGMA * math.sqrt(bb)
     sag = -0.5 if mesh.on_sphere else 0.0  # the sphere falls away from the plane of the pixel
     nx, ny, nz = sag * centres[pixel, 0], sag * centres[pixel, 1], sag * centres[pixel, 2]
 
+    if max(aa, bb) * (_NODES_PER_SIGMA * intervals[_interval(gap * gap, per_unit)[0], 1]) ** 2 < 1.0:
+        # Most pixels take two nodes each way. With that known, the loops unroll and have no branch.
+        square = (aa + bb) / 12.0
+        x, y, z = fma(square, nx, x), fma(square, ny, y), fma(square, nz, z)
+        for node in range(4):
+            s, t = _PAIR if node & 1 else -_PAIR, _PAIR if node & 2 else -_PAIR
+            u, v = x + s * ax + t * bx + s * t * dx, y + s * ay + t * by + s * t * dy
+            weight = 0.25 * (area + s * along_s + t * along_t)
+            _list_node(table, count + node, j, place, slopes, u, v, z + s * az + t * bz + s * t * dz, weight)
+        return count + 4
+
+    wide, high = _NODES_PER_SIGMA * math.sqrt(aa), _NODES_PER_SIGMA * math.sqrt(bb)
     middle_s, middle_t, size, waiting = 0.0, 0.0, 1.0, 0
-    while gap * gap < state[2]:
-        sharpness = size * intervals[_interval(gap * gap, state[3])[0], 1]
+    while True:
+        sharpness = size * intervals[_interval(gap * gap, per_unit)[0], 1]
         across, down = 2 + int(wide * sharpness), 2 + int(high * sharpness)
         if max(across, down) > _MOST_NODES and size > 0.5**_DEPTH:
             for quarter in range(4):
@@ -236,19 +290,20 @@ def _add_nodes(table: ProfileTable, mesh: Mesh, pixel: int, place: Floats, out: 
                 stack[waiting, 2] = 0.5 * size
                 waiting += 1
         else:
-            across, down = min(across, _MOST_NODES), min(down, _MOST_NODES)
-            for row in range(down):
-                t, share = fma(size, _RULES[down, 0, row], middle_t), size * size * _RULES[down, 1, row]
-                for column in range(across):
-                    s = fma(size, _RULES[across, 0, column], middle_s)
+            columns, rows = np.uint64(min(across, _MOST_NODES)), np.uint64(min(down, _MOST_NODES))
+            for row in range(rows):
+                t, share = fma(size, _RULES[rows, 0, row], middle_t), size * size * _RULES[rows, 1, row]
+                for column in range(columns):
+                    s = fma(size, _RULES[columns, 0, column], middle_s)
                     square = s * (s * aa + 2.0 * t * ab) + t * t * bb
                     u = fma(square, nx, fma(s, fma(t, dx, ax), fma(t, bx, x)))
                     v = fma(square, ny, fma(s, fma(t, dy, ay), fma(t, by, y)))
                     w = fma(square, nz, fma(s, fma(t, dz, az), fma(t, bz, z)))
-                    area = centres[pixel, 4] + s * along_s + t * along_t
-                    _add_node(table, place, u, v, w, share * _RULES[across, 1, column] * area, out, j)
+                    weight = share * _RULES[columns, 1, column] * (area + s * along_s + t * along_t)
+                    _list_node(table, count, j, place, slopes, u, v, w, weight)
+                    count += 1
         gap = np.inf
-        while waiting and not gap * gap < state[2]:
+        while waiting and not gap * gap < last:
             waiting -= 1
             s, t, size = stack[waiting, 0], stack[waiting, 1], stack[waiting, 2]
             square = s * (s * aa + 2.0 * t * ab) + t * t * bb
@@ -256,3 +311,7 @@ def _add_nodes(table: ProfileTable, mesh: Mesh, pixel: int, place: Floats, out: 
             apart += (y + s * ay + t * (by + s * dy) + square * ny) ** 2
             apart += (z + s * az + t * (bz + s * dz) + square * nz) ** 2
             middle_s, middle_t, gap = s, t, max(math.sqrt(apart) - 1.5 * size * centres[pixel, 3], 0.0)
+        if not gap * gap < last:
+            return count
+        if count >= _BATCH:
+            count = _look_up(table, count, out)

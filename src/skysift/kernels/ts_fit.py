@@ -223,17 +223,17 @@ def _gather(
 
 @kernel
 def fit_points(
-    planes: Planes, psf: PsfArrays, mesh: Mesh, targets: Indices, scales: Floats, reach: float
+    planes: Planes, psf: PsfArrays, mesh: Mesh, points: Floats, scales: Floats, reach: float
 ) -> Floats:
-    """The same at some pixels of a mesh, where each source must be drawn anew. The planes are flat."""
+    """The same at some points among the pixels of a mesh, where each source must be drawn anew. The planes are flat."""
     counts, model, lit, uncertain = planes
     (kinds, bands, room), is_mixed = lit.shape, len(counts) < lit.shape[1]
-    out, sums, place = np.empty((4, targets.size)), np.empty((7, 1)), np.zeros((3, 3))
+    out, sums, place = np.empty((4, len(points))), np.empty((7, 1)), np.zeros((3, 3))
     table, found = profile_table(len(psf.weights)), np.empty(room + 1, np.int64)
     shares, n, c = np.empty((1, len(psf.weights), 0)), np.empty(8), np.empty(8)
-    for i in range(targets.size):
+    for i in range(len(points)):
         for axis in range(3):
-            place[0, axis] = mesh.centres[targets[i], axis]
+            place[0, axis] = points[i, axis]
         end = reach * scales[i]
         pixels = found[: find_pixels(mesh, place[0], end, found)]
         if pixels.size > shares.shape[2]:

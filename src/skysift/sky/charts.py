@@ -19,12 +19,13 @@ from astropy.wcs import WCS
 from numpy.typing import ArrayLike
 
 from skysift.kernels.mesh import SPLIT, Mesh, make_mesh
+from skysift.kernels.projections import sphere_vectors
 from skysift.kernels.types import Floats, Indices
 from skysift.sky.geometry import Geometry
 from skysift.sky.healpix import HealpixGeometry
 from skysift.sky.image import ImageGeometry
 from skysift.sky.scales import pixel_degrees
-from skysift.sky.sphere import lonlat_of, to_lonlat, to_pixel, unit_vectors
+from skysift.sky.sphere import lonlat_of, to_lonlat, to_pixel
 
 _NUDGE = 1e-3  # of a pixel, for derivatives
 _SPLITS = np.linspace(-0.5, 0.5, SPLIT + 1)
@@ -267,8 +268,11 @@ def tile_order(y: Indices, x: Indices) -> Indices:
     return np.argsort(key.astype(np.min_scalar_type(int(key.max()))), kind="stable")  # 16 bits sort by radix
 
 
-def _vectors(lon: Any, lat: Any) -> Floats:
-    return np.moveaxis(unit_vectors(lon, lat), 0, -1)
+def _vectors(lon: ArrayLike, lat: ArrayLike) -> Floats:
+    lon, lat = np.broadcast_arrays(lon, lat)
+    vectors = np.empty((3, lon.size))
+    sphere_vectors(lon.astype(np.float64).ravel(), lat.astype(np.float64).ravel(), np.eye(3), *vectors)
+    return vectors.T.reshape(*lon.shape, 3)
 
 
 def _cell_points(cells: Indices, nside: int, dx: Floats | float, dy: Floats | float) -> Floats:

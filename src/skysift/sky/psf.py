@@ -31,7 +31,7 @@ class RadialPsf:
 
     @staticmethod
     def gaussian(label: str, sigma: float, in_pixels: bool) -> "RadialPsf":
-        return RadialPsf(label, np.ones((1, 1)), np.array([sigma]), in_pixels)
+        return RadialPsf(label, np.ones((1, 1)), np.array([float(sigma)]), in_pixels)
 
     @staticmethod
     def king(label: str, core: float, beta: float, in_pixels: bool) -> "RadialPsf":

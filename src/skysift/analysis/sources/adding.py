@@ -137,6 +137,8 @@ def _read_sources(
         extents = fluxes.read_extents(table, found, pixel_degrees(chart.geometry)) * chart.pixel_size
     points = _points(table, cube, forward)
     rows = np.flatnonzero(np.isfinite(points).all(axis=1) & np.isfinite(flux))
+    # Neighbours follow each other, so that their pixels stay in the processor's cache.
+    rows = rows[np.lexsort(np.floor(points[rows] / (32 * chart.pixel_size)).T)]
     spectra = flux[rows, None] * forward.spectrum.shares_of(indices[rows])
     return _Sources(points[rows], spectra, extents[rows], _epochs(table, cube)[rows])
 

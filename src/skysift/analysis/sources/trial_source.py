@@ -153,13 +153,12 @@ class _ByPixel(TrialSource):
         size, shape = planes.counts[0].size, planes.counts.shape[1:]
         pixels = around.pixels(np.arange(size))
         places = np.flatnonzero(pixels >= 0)
-        numbers = np.zeros(size, np.int64)  # in the mesh, from 1
-        numbers[places] = np.arange(1, len(places) + 1)
-        targets = around.at_targets(numbers.reshape(shape)) - 1
+        targets = around.at_targets(np.where(pixels >= 0, np.arange(1, size + 1), 0).reshape(shape)) - 1
         real = targets >= 0
+        points = np.ascontiguousarray(around.positions(targets[real], in_pixels=False))
         flat = Planes(*(v.reshape(*v.shape[: v.ndim - len(shape)], size).take(places, -1) for v in planes))
-        widths = np.ones(real.sum()) if scales is None else scales.ravel()[places[targets[real]]]
+        widths = np.ones(real.sum()) if scales is None else scales.ravel()[targets[real]]
         forward, out = self.forward, np.zeros((len(FITTED), *targets.shape))
         mesh = forward.chart.mesh(pixels[places])
-        out[:, real] = fit_points(flat, forward.arrays, mesh, targets[real], widths, forward.least_reach)
+        out[:, real] = fit_points(flat, forward.arrays, mesh, points, widths, forward.least_reach)
         return out
