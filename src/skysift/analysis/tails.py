@@ -1,10 +1,10 @@
 """The exact Poisson test of single values, for scalars, NumPy, Dask and DataArray alike."""
 
 import functools
-from typing import Any
+from typing import TYPE_CHECKING, Any, Union
 
 import numpy as np
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike, NDArray
 
 from skysift.analysis.elementwise import elementwise, offset, refusing
 from skysift.config.options import Alpha, checked
@@ -13,39 +13,80 @@ from skysift.kernels import skellam
 from skysift.kernels.pixel_test import log_cut
 from skysift.kernels.pixels import MODEL_NOISE, Pixels
 from skysift.kernels.poisson import log_tail
+from skysift.kernels.types import Floats
 from skysift.wording import at_place
 
+if TYPE_CHECKING:
+    from dask.array import Array
+    from xarray import DataArray
 
-def log_pvalue(n: Any, lam: Any) -> Any:
+Values = Union[np.float64, Floats, "Array", "DataArray"]  # of the kind that the arguments are
+
+
+def log_pvalue(n: ArrayLike, lam: ArrayLike) -> Values:
     """Return ln min(P(N ≤ n), P(N ≥ n)) for N ~ Poisson(lam), in float64.
 
     The error is below 1e-10·max(1, |ln p|), and the result is finite however far out n lies.
     Counts on a zero mean give -inf, and NaN gives NaN. The arguments broadcast.
+
+    Parameters
+    ----------
+    n
+        The counts: whole numbers from 0 up.
+    lam
+        The model's expected counts.
     """
     return elementwise(_log_pvalue, n, lam)
 
 
-def pvalue(n: Any, lam: Any) -> Any:
-    """Return min(P(N ≤ n), P(N ≥ n)) for N ~ Poisson(lam). Below 1e-308, use `log_pvalue`."""
+def pvalue(n: ArrayLike, lam: ArrayLike) -> Values:
+    """Return min(P(N ≤ n), P(N ≥ n)) for N ~ Poisson(lam). Below 1e-308, use `log_pvalue`.
+
+    Parameters
+    ----------
+    n
+        The counts: whole numbers from 0 up.
+    lam
+        The model's expected counts.
+    """
     return elementwise(_pvalue, n, lam)
 
 
 @checked
-def threshold(counts: Any, model: Any, alpha: Alpha = 1e-6) -> Any:
-    """Return counts - model where `pvalue` is below alpha/2, NaN where either is NaN, and else 0."""
+def threshold(counts: ArrayLike, model: ArrayLike, alpha: Alpha = 1e-6) -> Values:
+    """Return counts - model where `pvalue` is below alpha/2, NaN where either is NaN, and else 0.
+
+    Parameters
+    ----------
+    counts, model
+        The observed and the expected counts, which broadcast.
+    """
     return elementwise(functools.partial(_threshold, cut=log_cut(alpha / 2)), counts, model)
 
 
-def skellam_log_pvalue(k: Any, mean1: Any, mean2: Any) -> Any:
+def skellam_log_pvalue(k: ArrayLike, mean1: ArrayLike, mean2: ArrayLike) -> Values:
     """Return ln min(P(K ≤ k), P(K ≥ k)) for K = N1 - N2, with Poisson counts of those means.
 
     The error is below 1e-8·max(1, |ln p|) for means from 0 to 1e9. An impossible k gives -inf.
+
+    Parameters
+    ----------
+    k
+        The difference of the two counts.
+    mean1, mean2
+        The expected counts of N1 and of N2.
     """
     return elementwise(_skellam, k, mean1, mean2)
 
 
-def to_sigma(signed_logp: Any) -> Any:
-    """Return the Gaussian deviate whose one tail is p, with the sign of `signed_logp`; 0 where p > 1/2."""
+def to_sigma(signed_logp: ArrayLike) -> Values:
+    """Return the Gaussian deviate whose one tail is p, with the sign of `signed_logp`; 0 where p > 1/2.
+
+    Parameters
+    ----------
+    signed_logp
+        -log10 p, negative for a deficit, as a scan gives it.
+    """
     return elementwise(_sigma, signed_logp)
 
 

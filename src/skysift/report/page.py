@@ -4,9 +4,9 @@ import base64
 import hashlib
 import io
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from importlib import resources
-from typing import Annotated, Any
+from typing import Annotated, Any, TypeAlias
 
 import jinja2
 import xarray as xr
@@ -27,6 +27,8 @@ from skysift.store.locations import folder_at
 from skysift.store.single_file import claimed_file
 from skysift.version import __version__
 
+Reported: TypeAlias = PathLike | xr.Dataset | Table
+
 
 def _stores(value: Any) -> list[Any]:
     stores = list(value) if isinstance(value, list | tuple) else [value]
@@ -37,7 +39,10 @@ def _stores(value: Any) -> list[Any]:
 
 @checked
 def make_report(
-    stores: Annotated[Any, Option("Cubes, results and source tables.", _stores, "STORE", repeated=True)],
+    stores: Annotated[
+        Reported | Sequence[Reported],
+        Option("Cubes, results and source tables.", _stores, "STORE", repeated=True),
+    ],
     *,
     output: Annotated[PathLike, Option("The page to write, such as report.html.", path, "FILE")],
     overwrite: Overwrite = False,
@@ -52,7 +57,7 @@ def make_report(
     dict
         The page's `path` and `bytes`, its `findings`, and `notes` on what was left out.
     """
-    products = open_products(stores)
+    products = open_products(_stores(stores))
     inputs = [product.location for product in products if product.location]
     with claimed_file(output, "report", overwrite, inputs) as out:
         said, viewer, calibrations = findings(products), viewer_of(products), list(_calibrations(products))

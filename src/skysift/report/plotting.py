@@ -7,11 +7,14 @@ from typing import Annotated, Any
 import numpy as np
 import xarray as xr
 from astropy.visualization.wcsaxes import WCSAxes
+from matplotlib.axes import Axes
+from matplotlib.colors import Colormap
 from matplotlib.figure import Figure
+from numpy.typing import NDArray
 
 from skysift.config.options import Bands, Option, SumBands, SumTime, checked, flag, number, whole
 from skysift.errors import OptionError
-from skysift.formats.tables.catalogues import as_table
+from skysift.formats.tables.catalogues import TableLike, as_table
 from skysift.report import calibration_plot, panels
 from skysift.report.calibration import calibrate, origin_of
 from skysift.report.canvas import Canvas, canvas_of, canvas_on
@@ -19,7 +22,7 @@ from skysift.report.curves import draw_curves
 from skysift.report.pictures import Picture, Subject, is_cube, usual_names
 from skysift.report.scales import CAPS, scale_for
 from skysift.report.sources import canvas_positions
-from skysift.sky.lengths import length
+from skysift.sky.lengths import LengthLike, length
 from skysift.sky.marker import SKY
 
 
@@ -28,17 +31,28 @@ def plot(
     dataset: xr.Dataset,
     variable: str | Sequence[str] | None = None,
     *,
-    ax: Any = None,
-    sources: Any = None,
+    ax: Axes | Sequence[Axes] | NDArray[np.object_] | None = None,
+    sources: TableLike | None = None,
     bands: Bands = None,
     sum_bands: SumBands = False,
     sum_time: SumTime = False,
-    smooth: Annotated[Any, Option("The σ of a Gaussian: 0.2deg or 2px.", length)] = None,
-    limit: Annotated[
-        float | None, Option("The end of the colour scale.", number("above 0", lambda v: 0 < v < math.inf))
+    smooth: Annotated[
+        LengthLike | None, Option("Smooth by a Gaussian of this σ: 0.2deg or 2px.", length)
     ] = None,
-    cmap: Any = None,
-    average: Annotated[bool | None, Option("Shrink by the mean, not the extreme.", flag)] = None,
+    limit: Annotated[
+        float | None,
+        Option(
+            "The end of the colour scale: by default 15 for significance, and else from the data.",
+            number("above 0", lambda v: 0 < v < math.inf),
+        ),
+    ] = None,
+    cmap: str | Colormap | None = None,
+    average: Annotated[
+        bool | None,
+        Option(
+            "Shrink a large map by the mean, as for counts, not by the extreme, as for significance.", flag
+        ),
+    ] = None,
     resolution: Annotated[int | None, Option("The most pixels across a panel.", whole(8))] = None,
     along: str | None = None,
 ) -> Figure:
@@ -46,6 +60,8 @@ def plot(
 
     Parameters
     ----------
+    dataset
+        A cube or a result.
     variable
         What to show. By default the significance of a scan, √TS, the residual of a multiscale test, every
         moment, or a cube's "counts", "model" and "difference". A cube also has "deviation", in σ.
@@ -54,11 +70,8 @@ def plot(
         Axes to draw on, one for each panel. On WCSAxes the map takes their projection.
     sources
         A table, its path, or a SkyCoord, to mark with circles.
-    smooth, average
-        A large map of significance keeps the most extreme value under each drawn pixel, unless it is
-        averaged. Counts, models and smoothed maps are averaged.
-    limit
-        The end of the colour scale: 15 for significance, and else from the data.
+    cmap
+        A matplotlib colour map, or its name.
     along
         Draw curves along this dimension instead of maps.
     """
@@ -82,7 +95,7 @@ def plot(
     if theirs and axes:
         canvas, factor = canvas_on(canvas.tiles, axes[0].wcs, side)
     marks = None if table is None else canvas_positions(table, canvas, subject.coords)
-    pictures = list(subject.pictures(canvas, smooth, average))
+    pictures = list(subject.pictures(canvas, None if smooth is None else length(smooth), average))
     columns = count if axes else _columns(canvas, len(names), len(subject.titles))
     axes = axes or _new_axes(canvas, count, columns, own_bars=len(names) > 1 or pictures[0].kind not in CAPS)
 
