@@ -1,6 +1,7 @@
 """The two recipes of docs/architecture.md, saved and used as it says."""
 
 import runpy
+from dataclasses import dataclass
 
 import numpy as np
 import pytest
@@ -11,7 +12,18 @@ from samples import save
 from test_manual import blocks
 
 import skysift
-from skysift.extend import CubeArgument, MapPlan, analysis, select
+from skysift.extend import (
+    CubeArgument,
+    MapPlan,
+    PositionsPass,
+    PositionsPlan,
+    Variable,
+    analysis,
+    for_discs,
+    length,
+    pixel_places,
+    select,
+)
 
 pytestmark = pytest.mark.usefixtures("small_blocks")
 CHUNKS = {"energy": 1, "y": 15, "x": 30}
@@ -129,3 +141,58 @@ def test_a_step_that_names_no_analysis_is_refused_with_its_line(cube, recipes, t
     (workflow := tmp_path / "survey.yaml").write_text(f"cube: cube.zarr\noutput: out\nsteps:\n- run: {run}\n")
     with pytest.raises(skysift.InputError, match=f"line 4.*{said}"):
         skysift.run_workflow(workflow)
+
+
+@pytest.mark.parametrize("name", ["out.fits", "out.reg", "out.csv", "out.vot"])
+def test_a_spreadsheet_of_positions_keeps_its_columns_in_any_format(cube, recipes, tmp_path, name):
+    sky = cube.skysift.sky_coords()[Y[0], X[0]].icrs
+    (at := tmp_path / "at.csv").write_text(
+        f"name,RA,Dec,counts\nCrab,{sky.to_string('hmsdms').replace(' ', ',')},5\n"
+    )
+
+    table = recipes["lookup"](cube, at=at, output=tmp_path / name)
+
+    assert (table["counts_input"][0], table["counts"][0]) == (5, cube.counts[:, Y[0], X[0]].sum())
+    if name == "out.reg":
+        assert f"circle({sky.ra.deg:.4f}"[:-1] in (tmp_path / name).read_text()
+    else:
+        assert list(Table.read(tmp_path / name)["name"]) == ["Crab"]
+
+
+@dataclass(frozen=True, eq=False)
+class Aperture(PositionsPass):
+    @property
+    def columns(self):
+        return {
+            "row": Variable("int64"),
+            "word": Variable("str"),
+            "own": Variable("f8"),
+            "disc": Variable("f8"),
+        }
+
+    def compute(self, block, data, out):
+        rows, pixels = self.positions_in(block)
+        sums = self.disc_sums_at_positions(block, data)
+        out.add_rows(row=rows, word=["seen"] * len(rows), own=data.pixels.counts[pixels], disc=sums.counts)
+        return {"seen": np.ones(len(rows), int).sum(), "pair": np.array([1, 2])}
+
+
+def test_positions_with_neighbours_text_and_numpy_totals(cube, tmp_path, tiny_blocks):
+    @analysis(version=1)
+    def aperture(cube, output=None, overwrite=False):
+        selected, at = select(cube, sum_bands=True), Table({"x": X[[0, 2, 3]], "y": Y[[0, 2, 3]]})
+        nearby = for_discs(selected.geometry, length("2px"))
+        return PositionsPlan(
+            selected, [Aperture(selected, pixel_places(at, selected.geometry), nearby=nearby)], at
+        )
+
+    table = aperture(tmp_path / "cube.zarr", tmp_path / "out.ecsv")
+
+    counts = cube.counts.sum("energy")
+    for row in table[:2]:
+        assert row["own"] == counts[row["y"], row["x"]]
+        assert row["disc"] == counts.where(np.hypot(cube.x - row["x"], cube.y - row["y"]) <= 2).sum()
+    assert list(table["word"]) == ["seen", "seen", ""] and table.meta["summary"] == {
+        "seen": 2,
+        "pair": [2, 4],
+    }

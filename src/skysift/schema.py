@@ -38,7 +38,7 @@ class Variable:
 
     @property
     def fill(self) -> Any:
-        return {"f": np.nan, "i": -1, "u": 0, "b": False}[np.dtype(self.dtype).kind]
+        return {"f": np.nan, "i": -1, "u": 0, "b": False, "U": ""}[np.dtype(self.dtype).kind]
 
 
 VARIABLES = {

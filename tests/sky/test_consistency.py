@@ -39,6 +39,7 @@ def pointings(tmp_path_factory):
 
 COMBINATIONS = {
     "concat": lambda a, b: xr.concat([a, b], "time"),
+    "one of a concat": lambda a, b: xr.concat([a, b], "time").isel(time=1),
     "assign": lambda a, b: a.assign(model=b.model),
     "scaled": lambda a, b: a.assign(model=2 * b.model),
     "sum of models": lambda a, b: a.assign(model=(a.model + b.model) / 2),

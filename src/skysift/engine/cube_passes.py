@@ -3,7 +3,7 @@
 import dataclasses
 import math
 from abc import abstractmethod
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, ClassVar
@@ -93,12 +93,24 @@ class CubePass(Pass):
 
     def own_pixels(self, block: Block, data: BlockData) -> Pixels:
         """Of the pixels of a block with surroundings, those in its region."""
-        around, planes = self.surroundings(block), extent(self.leading(block))
-        shape = extent(self.region(block))
+        around = self.surroundings(block)
+        return self._by_plane(block, data, lambda *planes: map(around.at_targets, planes))
+
+    def disc_sums(self, block: Block, data: BlockData) -> Pixels:
+        """Counts and model summed over the disc of `nearby` around each pixel of a block's region."""
+        assert self.nearby is not None
+        around, radius = self.surroundings(block), self.nearby.reach
+        return self._by_plane(block, data, lambda counts, model: around.disc_sums(counts, model, radius))
+
+    def _by_plane(self, block: Block, data: BlockData, at_targets: Callable[[Floats, Floats], Any]) -> Pixels:
+        around, shape = self.surroundings(block), extent(self.region(block))
         own = Pixels(np.empty(shape), np.empty(shape), np.empty(shape, bool))
-        for target, values in zip(own, data.pixels, strict=True):
-            for plane in np.ndindex(planes):
-                np.asarray(target)[plane] = around.own(around.at_targets(np.asarray(values)[plane]))
+        for plane in np.ndindex(extent(self.leading(block))):
+            counts, model, used = (np.asarray(values)[plane] for values in data.pixels)
+            for target, values in zip(
+                own, (*at_targets(counts, model), around.at_targets(used)), strict=True
+            ):
+                np.asarray(target)[plane] = around.own(values)
         return own
 
     def leading(self, block: Block) -> dict[str, slice]:
@@ -145,7 +157,20 @@ class PositionsPass(CubePass):
         return dataclasses.replace(self._full_grid, visited=frozenset(self._rows_by_block))
 
     def positions_in(self, block: Block) -> tuple[Indices, tuple[Indices, ...]]:
-        """The row numbers of a block's positions, and their index within it along each sky dimension."""
+        """The row numbers of a block's positions, and their index in a plane of the block's `data`."""
+        rows, index = self._own_positions(block)
+        if self.nearby is None:
+            return rows, index
+        around = self.surroundings(block)
+        places = np.arange(math.prod(around.sky.shape)).reshape(around.sky.shape)
+        return rows, np.unravel_index(around.own(around.at_targets(places))[index], around.sky.shape)
+
+    def disc_sums_at_positions(self, block: Block, data: BlockData) -> Pixels:
+        """As `disc_sums`, with the block's positions along the last axis."""
+        index: Any = (..., *self._own_positions(block)[1])
+        return Pixels(*(np.asarray(values)[index] for values in self.disc_sums(block, data)))
+
+    def _own_positions(self, block: Block) -> tuple[Indices, tuple[Indices, ...]]:
         sky_dims = self.places.shape[1]
         rows = self._rows_by_block[block.index[-sky_dims:]]
         corner = [part.start for part in block.region.values()][-sky_dims:]
@@ -155,7 +180,7 @@ class PositionsPass(CubePass):
         return {**super().parameters(), "places": None}
 
     def context(self, block: Block) -> Any:
-        return self.positions_in(block)
+        return self._own_positions(block)
 
     @cached_property
     def _full_grid(self) -> Grid:

@@ -191,7 +191,7 @@ class MapPlan(Plan[xr.Dataset]):
             except TooManyCounts:
                 assert isinstance(pass_, Copy)
                 result = runner.write(pass_ := pass_.in_64_bits())
-            summary |= pass_.describe(result.summary)
+            summary |= summaries.plain(pass_.describe(result.summary))
             grid = pass_.grid
             sizes |= grid.sizes
             for name, variable in pass_.maps.items():
@@ -206,7 +206,7 @@ class MapPlan(Plan[xr.Dataset]):
             (runner.work / STAGES).clear()
         writing.finish(runner.work, recipe, variables, marked_coords(coords), attrs)
         runner.work.remove(BEGUN)
-        return json.loads(json.dumps(summary))
+        return summary
 
 
 def is_bad_input(error: SkysiftError) -> bool:

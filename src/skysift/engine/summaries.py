@@ -24,11 +24,16 @@ class _Pending:
 
     @cached_property
     def summary(self) -> dict[str, Any]:
-        return {key: value for part in self.parts for key, value in part().items()}
+        return {key: value for part in self.parts for key, value in plain(part()).items()}
 
 
 def attach(result: xr.Dataset, parts: Sequence[Callable[[], dict[str, Any]]]) -> None:
     result.encoding[_KEY] = _Pending(parts, dict(result.sizes))
+
+
+def plain(summary: Mapping[str, Any]) -> dict[str, Any]:
+    """As JSON data, with lists and numbers in the place of NumPy's."""
+    return json.loads(json.dumps(summary, default=lambda values: values.tolist()))
 
 
 def as_attrs(summary: Mapping[str, Any], sizes: Mapping[str, int]) -> dict[str, str]:

@@ -7,7 +7,7 @@ import xarray as xr
 
 from skysift.errors import InputError
 from skysift.schema import SPATIAL
-from skysift.sky.marker import AXES, SKY, known_skies, sky_hashes, sky_marks
+from skysift.sky.marker import AXES, SKY, known_skies, sky_hash, sky_hashes, sky_marks
 
 Labelled = xr.Dataset | xr.DataArray
 
@@ -20,9 +20,12 @@ def check_one_sky(
     attributes = list((maps or {}).items())
     for labelled in filter(_is_map, objects):
         _check_axes(label, labelled)
-        for position, value in enumerate(sky_hashes(labelled)):
-            geometry = labelled[SKY].attrs if position == 0 else known_skies.get(value)
-            skies.setdefault(value, (f"the coordinate {SKY}", geometry))
+        if hashes := sky_hashes(labelled):
+            # After `concat` the attributes are the first sky's, also once another has been selected.
+            described = labelled[SKY].attrs
+            skies.setdefault(sky_hash(described), (f"the coordinate {SKY}", described))
+            for value in hashes:
+                skies.setdefault(value, (f"the coordinate {SKY}", known_skies.get(value)))
         arrays = labelled.values() if isinstance(labelled, xr.Dataset) else [labelled]
         attributes += [(str(array.name or "an array"), array.attrs) for array in arrays if _is_map(array)]
     for name, attrs in attributes:

@@ -18,6 +18,7 @@ from skysift.schema import SPATIAL
 
 SKY = "sky"
 _MARK = re.compile(r"sky_([0-9a-f]{8})")
+_GEOMETRY = ("fits_header", "nside", "ordering", "frame")
 AXES = {"x": "X", "y": "Y"}  # the CF attribute `axis`, which follows a coordinate through a rename
 
 # The geometries that this process has handed out. `xarray.concat` keeps only the hash of all but the first.
@@ -25,7 +26,13 @@ known_skies: dict[int, dict[str, Any]] = {}
 
 
 def sky_coordinate(attrs: dict[str, Any]) -> dict[str, xr.Variable]:
-    return {SKY: xr.Variable((), zlib.crc32(repr(sorted(attrs.items())).encode()), attrs)}
+    return {SKY: xr.Variable((), sky_hash(attrs), attrs)}
+
+
+def sky_hash(attrs: Mapping[Any, Any]) -> int:
+    """Of the geometry alone, as plain values: a netCDF file gives NumPy's, and users may add attributes."""
+    geometry = {key: np.asarray(attrs[key]).item() for key in _GEOMETRY if key in attrs}
+    return zlib.crc32(repr(sorted(geometry.items())).encode())
 
 
 def marked_coords(coords: xr.Dataset) -> xr.Dataset:

@@ -1,6 +1,5 @@
 """Plans whose result is a table. Their rows are recorded by block, so they resume like maps."""
 
-import json
 from dataclasses import dataclass
 from typing import Annotated
 
@@ -9,6 +8,7 @@ from astropy.table import Column, Table
 
 from skysift.config.options import A_PATH, Option, PathLike
 from skysift.cube.selection import Cube
+from skysift.engine import summaries
 from skysift.engine.passes import Pass
 from skysift.engine.plans import Call, Plan, is_bad_input
 from skysift.engine.runners import RecordingRunner, Runner
@@ -76,7 +76,7 @@ class TablePlan(Plan[Table]):
             attrs = pass_.columns[name].attrs
             rows[name] = Column(values, unit=attrs.get("units"), description=attrs.get("long_name"))
         table = self.finish(rows, pass_)
-        table.meta = {"summary": json.loads(json.dumps(summary, default=lambda number: number.tolist()))}
+        table.meta = {"summary": summaries.plain(summary)}
         return table
 
     def _write(self, table: Table, out: OutputFile) -> None:
@@ -90,6 +90,7 @@ class PositionsPlan(TablePlan):
 
     Its pass names the position of each of its rows in the column `row`. A position that gets no row, as one
     outside the cube, has blanks. Where a position gets several rows, its own columns are repeated.
+    An own column whose name the result needs gets the ending `_input`.
     """
 
     positions: Table
@@ -102,5 +103,13 @@ class PositionsPlan(TablePlan):
         for column in (column for column in rows.itercols() if column.name != "row"):
             blank = np.full((len(lacking), *column.shape[1:]), pass_.columns[column.name].fill, column.dtype)
             values = np.concatenate([column.value, blank])[order]
+            if column.name in table.colnames:
+                table.rename_column(column.name, _free_name(column.name, [*table.colnames, *rows.colnames]))
             table[column.name] = Column(values, unit=column.unit, description=column.description)
         return table
+
+
+def _free_name(name: str, taken: list[str]) -> str:
+    while name in taken:
+        name += "_input"
+    return name

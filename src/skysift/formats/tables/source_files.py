@@ -8,10 +8,11 @@ import warnings
 from pathlib import Path
 from typing import Any
 
-from astropy.table import Table
+from astropy.table import Column, Table
 
 from skysift.config.options import PathLike, path
 from skysift.errors import InputError
+from skysift.formats.tables.position_columns import is_on_sky, read_positions
 from skysift.sky.geometry import Geometry
 from skysift.sky.lengths import Length
 from skysift.sky.scales import in_degrees
@@ -45,6 +46,11 @@ def write(table: Table, out: OutputFile, size: Length, geometry: Geometry) -> No
     """`size` is the radius of a ds9 region."""
     form, creator, summary = table_format(out.name), f"{CREATOR} {__version__}", table.meta["summary"]
     table = table.copy()
+    for column in list(table.itercols()):
+        if isinstance(column, Column) and column.dtype.kind == "O":  # a catalogue's text
+            table[column.name] = column.astype(str)
+        if form == "ascii.csv" and len(column.shape) > 1:
+            raise InputError(f"CSV cannot hold the arrays in the column {column.name}. Write .ecsv or .fits.")
     with out.writing() as partial, warnings.catch_warnings(action="ignore"):
         if form == "ds9":
             with open(partial, "w", encoding="utf-8") as file:
@@ -59,7 +65,11 @@ def write(table: Table, out: OutputFile, size: Length, geometry: Geometry) -> No
             document.to_xml(partial)
         else:
             table.meta = {"creator": creator, "seal": out.seal, "summary": summary}  # CSV keeps none of it
-            for column in (column for column in table.itercols() if column.dtype.kind == "U"):
+            for column in (
+                column
+                for column in table.itercols()
+                if isinstance(column, Column) and column.dtype.kind == "U"
+            ):
                 if form == "fits":
                     table[column.name] = [in_ascii(text) for text in column] or column
                 elif form == "ascii.csv":  # a spreadsheet would run text that starts like a formula
@@ -108,16 +118,18 @@ def ecsv_text(table: Table) -> str:
 
 
 def _regions(table: Table, size: Length, geometry: Geometry) -> str:
-    if "ra" in table.colnames:
-        frame, circles = (
-            "icrs",
-            [f"{row['ra']:.7f},{row['dec']:.7f},{in_degrees(size, geometry):.7g}" for row in table],
-        )
+    if is_on_sky(table):
+        sky, radius = read_positions(table).icrs, in_degrees(size, geometry)
+        frame = "icrs"
+        circles = [
+            f"{ra:.7f},{dec:.7f},{radius:.7g}" for ra, dec in zip(sky.ra.deg, sky.dec.deg, strict=True)
+        ]
     elif "x" in table.colnames:  # ds9 counts pixels from 1
         frame, circles = "image", [f"{row['x'] + 1:.3f},{row['y'] + 1:.3f},{size.value:.7g}" for row in table]
     else:
         raise InputError(
-            "Regions need sky coordinates, but the HEALPix map has no frame. Ingest it with --frame."
+            "Regions need sky positions, or x and y, but the table has neither. Write .ecsv or .fits, or "
+            "ingest a HEALPix map with --frame."
         )
     names = table["match_name"] if "match_name" in table.colnames else [""] * len(table)
     labels = (
