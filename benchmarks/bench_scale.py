@@ -118,6 +118,8 @@ def blocks():
 
 @dataclass(frozen=True, eq=False)
 class Idle(Pass):
+    grid: Grid
+
     """Does nothing, but claims that a block takes as long as a task should, so each is a task."""
 
     load: bytes  # stands for the description of a real pass

@@ -42,6 +42,7 @@ def run_each(action, blocks, load=b""):
 
     @dataclass(frozen=True, eq=False)
     class Calling(Pass):
+        grid: Grid
         load: bytes
 
         def run(self, block, cache, out):
@@ -51,7 +52,7 @@ def run_each(action, blocks, load=b""):
         def merge(self, total, part):
             return {**part, "order": total.get("order", []) + part["order"]}
 
-    return execute(Calling(Grid(("x",), (blocks,), (1,), (1,)), load), Sink(), "test")
+    return execute(Calling(Grid(("x",), (blocks,), (1,), (1,)), load), Sink(), "test").summary
 
 
 def test_the_command_gives_the_result_of_threads(pair, survey, cli, tmp_path):

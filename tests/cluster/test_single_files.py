@@ -55,13 +55,14 @@ def test_a_second_run_on_one_file_is_refused(place, name):
 @pytest.mark.parametrize("replacing", [False, True])
 def test_a_users_file_that_appears_during_the_run_is_kept(place, name, replacing):
     folder = folder_at(place)
-    if replacing:
-        COMMANDS[name](output=f"{place}/{name}")
+    if replacing:  # another table, since this very one would leave nothing to do
+        COMMANDS[name](output=f"{place}/{name}", **({"alpha": 0.01} if name == "a.ecsv" else {}))
 
     with meanwhile(lambda: folder.write(name, b"mine")), pytest.raises(OutputError, match="never replaced"):
         COMMANDS[name](output=f"{place}/{name}", overwrite=True)
 
-    assert (folder.read(name), folder.names()) == (b"mine", [name])
+    kept = [".a.ecsv.work"] if name == "a.ecsv" else []  # the search need not be done again
+    assert (folder.read(name), folder.names()) == (b"mine", [*kept, name])
 
 
 @pytest.mark.parametrize("name", ["a.csv", "a.fits.gz"])
