@@ -1,4 +1,4 @@
-"""Derive the polynomials of the Poisson kernel with mpmath.
+"""Derive the polynomials of the tail kernels with mpmath.
 
 python tools/fit_coefficients.py > src/skysift/kernels/coefficients.py
 """
@@ -9,6 +9,7 @@ mp.mp.dps = 60
 TOLERANCE = mp.mpf("1e-13")
 TEMME_FROM = 20
 ERFCX_SHIFT = 3
+BETA_TERMS = 20
 
 
 def chebyshev(function, low, high, tolerance):
@@ -64,6 +65,32 @@ def temme_taylor(orders, terms=70):
     return series
 
 
+def beta_slopes(terms):
+    """The series of du/dt, from the first power of t on, each coefficient a polynomial in skew².
+
+    With p = (1 + skew)/2, t²/2 = (ln(1 - p + p e^u) - p u)/(p (1 - p)). Odd powers lack a factor of skew.
+    """
+
+    def series(skew):
+        # g = t/u' obeys g g' = t (1 - skew g - (1 - skew²) g²/4).
+        g = [0, mp.mpf(1)]
+        for m in range(2, terms + 2):
+            square = sum(g[j] * g[m - 1 - j] for j in range(1, m - 1))
+            cross = sum(j * g[j] * g[m + 1 - j] for j in range(2, m))
+            g.append((-skew * g[m - 1] - (1 - skew**2) * square / 4 - cross) / (m + 1))
+        slope = [mp.mpf(1)]
+        for m in range(1, terms + 1):
+            slope.append(-sum(g[j + 1] * slope[m - j] for j in range(1, m + 1)))
+        return slope
+
+    skews = [mp.mpf(j + 1) / terms for j in range(terms // 2 + 1)]
+    values = [series(skew) for skew in skews]
+    for k in range(1, terms + 1):
+        size = k // 2 + 1
+        powers = mp.matrix([[skew ** (k % 2 + 2 * j) for j in range(size)] for skew in skews[:size]])
+        yield list(mp.lu_solve(powers, [row[k] for row in values[:size]]))
+
+
 def scaled_erfc(t):
     if t >= 1:
         return 1 / (2 * mp.sqrt(mp.pi))
@@ -71,10 +98,13 @@ def scaled_erfc(t):
     return mp.erfc(z) * mp.exp(z * z) * (z + ERFCX_SHIFT) / 2
 
 
-def show(name, meaning, poly):
+def rows(poly, indent):
     numbers = [f"{float(c)!r}," for c in poly]
-    rows = "\n".join("    " + " ".join(numbers[i : i + 4]) for i in range(0, len(numbers), 4))
-    print(f"# {meaning}\n{name} = (\n{rows}\n)")
+    return "\n".join(" " * indent + " ".join(numbers[i : i + 4]) for i in range(0, len(numbers), 4))
+
+
+def show(name, meaning, poly):
+    print(f"# {meaning}\n{name} = (\n{rows(poly, 4)}\n)")
 
 
 def main():
@@ -109,6 +139,16 @@ def main():
 
         fit = chebyshev(term, -reach, reach, TOLERANCE * TEMME_FROM**k)
         show(f"TEMME_{k}", f"c_{k}/sqrt(2 pi), in s", fit)
+
+    def stirling_real(t):
+        return stirling_error(2 / (1 + t)) * 2 / (1 + t) if t > -1 else mp.mpf(1) / 12
+
+    fit = chebyshev(stirling_real, -1, 1, TOLERANCE / 10)
+    show("STIRLING_REAL", "z (ln z! less Stirling's formula) for z >= 1, in 2/z - 1", fit)
+    print("# du/dt of the incomplete beta function by power of t, in skew^2\nBETA_SLOPES = (")
+    for poly in beta_slopes(BETA_TERMS):
+        print(f"    (\n{rows(poly, 8)}\n    ),")
+    print(")")
 
 
 if __name__ == "__main__":

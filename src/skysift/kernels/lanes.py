@@ -34,20 +34,38 @@ def _fma(typer: Any, a: Any, b: Any, c: Any) -> Any:
     return types.float64(types.float64, types.float64, types.float64), emit
 
 
+def _emit_polynomial(builder: Any, power: Any, coefficients: Any, count: int) -> Any:
+    """Estrin's scheme keeps the chain short."""
+    terms = [builder.extract_value(coefficients, i) for i in range(count)]
+    while len(terms) > 1:
+        pairs = [terms[i : i + 2] for i in range(0, len(terms), 2)]
+        terms = [_emit_fma(builder, p[1], power, p[0]) if len(p) == 2 else p[0] for p in pairs]
+        power = builder.fmul(power, power)
+    return terms[0]
+
+
 @intrinsic
 def _polynomial(typer: Any, x: Any, coefficients: Any) -> Any:
-    """Evaluate a tuple of coefficients, constant first. Estrin's scheme keeps the chain short."""
+    """Evaluate a tuple of coefficients, constant first."""
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        power = args[0]
-        terms = [builder.extract_value(args[1], i) for i in range(len(coefficients))]
-        while len(terms) > 1:
-            pairs = [terms[i : i + 2] for i in range(0, len(terms), 2)]
-            terms = [_emit_fma(builder, p[1], power, p[0]) if len(p) == 2 else p[0] for p in pairs]
-            power = builder.fmul(power, power)
-        return terms[0]
+        return _emit_polynomial(builder, args[0], args[1], len(coefficients))
 
     return types.float64(types.float64, coefficients), emit
+
+
+@intrinsic
+def _polynomials(typer: Any, x: Any, rows: Any) -> Any:
+    """Evaluate each of a tuple of polynomials, which may differ in length."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        values = [
+            _emit_polynomial(builder, args[0], builder.extract_value(args[1], i), len(row))
+            for i, row in enumerate(rows)
+        ]
+        return context.make_tuple(builder, signature.return_type, values)
+
+    return types.UniTuple(types.float64, len(rows))(types.float64, rows), emit
 
 
 @intrinsic
@@ -92,6 +110,7 @@ def _prefetch(typer: Any, array: Any, index: Any) -> Any:
 # numba supplies each first argument, which a type checker cannot know.
 fma: Any = _fma
 polynomial: Any = _polynomial
+polynomials: Any = _polynomials
 equal_bits: Any = _equal_bits
 prefetch: Any = _prefetch
 lowest_set_bit: Any = _lowest_set_bit
@@ -105,3 +124,16 @@ def log(x: float) -> float:
     mantissa = np.int64(bits - (exponent << 52)).view(np.float64)  # within a factor √2 of 1
     s = (mantissa - 1.0) / (mantissa + 1.0)
     return fma(np.float64(np.int32(exponent)), _LN2, s * polynomial(s * s, LOG))
+
+
+@inline
+def find_ones(flags: Any, size: int, places: Any) -> int:
+    """List where float64 `flags`, padded to a multiple of 64, are 1. A bit mask skips the others for free."""
+    one, count = np.uint64(1), np.uint64(0)
+    for start in range(0, size, 64):
+        bits = equal_bits(flags, start, 1.0) & (~np.uint64(0) >> np.uint64(max(start + 64 - size, 0)))
+        while bits:
+            places[count] = np.uint64(start) + lowest_set_bit(bits)
+            count += one
+            bits &= bits - one
+    return int(np.int64(count))

@@ -8,7 +8,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from skysift.kernels.jit import kernel, summing
-from skysift.kernels.pixels import TILE, Pixels, load_tile
+from skysift.kernels.negative_binomial import uncertain_scratch, uncertain_tails
+from skysift.kernels.pixels import TILE, Pixels, load_tile, load_uncertain_tile
 from skysift.kernels.poisson import signed_tails, tail_scratch
 from skysift.kernels.types import Floats
 
@@ -26,11 +27,23 @@ def log_cut(level: float) -> float:
 
 
 def pixel_test(
-    pixels: Pixels, cut: float, planes: int, signed_logp: NDArray[np.float32], residual: NDArray[np.float32]
+    pixels: Pixels,
+    cut: float,
+    planes: int,
+    signed_logp: NDArray[np.float32],
+    residual: NDArray[np.float32],
+    sigma: NDArray[Any] | None = None,
 ) -> Floats:
-    """Fill two contiguous maps, rejecting where ln p < cut. Return the `TALLIES` of each plane."""
+    """Fill two contiguous maps, rejecting where ln p < cut. Return the `TALLIES` of each plane.
+
+    `sigma` is the model's uncertainty. Its kernel is separate, so that an exact model never compiles it.
+    """
     tallies = np.zeros((planes, len(TALLIES)))
-    pixels.run(_pixel_test, float(cut), signed_logp.reshape(-1), residual.reshape(-1), tallies)
+    arguments = float(cut), signed_logp.reshape(-1), residual.reshape(-1), tallies
+    if sigma is None:
+        pixels.run(_pixel_test, *arguments)
+    else:
+        pixels.run_uncertain(_uncertain_test, sigma, *arguments)
     return tallies
 
 
@@ -47,6 +60,25 @@ def _pixel_test(pixels: Any, cut: float, signed_logp: Any, residual: Any, tallie
             if bad >= 0:
                 return bad
             signed_tails(n, mean, size, signed, scratch)
+            _write(n, mean, signed, cut, signed_logp[start : start + size], residual[start:], tallies[plane])
+    return -1
+
+
+@kernel
+def _uncertain_test(
+    pixels: Any, uncertainty: Any, cut: float, signed_logp: Any, residual: Any, tallies: Floats
+) -> int:
+    n, mean, sigma, signed = np.empty(TILE), np.empty(TILE), np.empty(TILE), np.empty(TILE)
+    scratch = uncertain_scratch()
+    plane_size = residual.size // len(tallies)
+    for plane in range(len(tallies)):
+        end = (plane + 1) * plane_size
+        for start in range(plane * plane_size, end, TILE):
+            size = min(TILE, end - start)
+            bad = load_uncertain_tile(pixels, uncertainty, start, size, n, mean, sigma)
+            if bad >= 0:
+                return bad
+            uncertain_tails(n, mean, sigma, size, signed, scratch)
             _write(n, mean, signed, cut, signed_logp[start : start + size], residual[start:], tallies[plane])
     return -1
 

@@ -53,6 +53,15 @@ class Pixels(NamedTuple):
                 raise BadPixel("model", index, float(self.model[index]))
             raise BadPixel("counts", index, count)
 
+    def run_uncertain(self, function: Any, sigma: NDArray[Any], *args: Any) -> None:
+        """The same for a kernel that also loads the model's uncertainty."""
+        try:
+            self.run(function, _column(sigma), *args)
+        except BadPixel as bad:
+            if bad.variable == "model" and MODEL_NOISE <= bad.value < np.inf:
+                raise BadPixel("uncertainty", bad.index, float(sigma[bad.index])) from None
+            raise
+
     def cleaned(self) -> tuple[Floats, Floats, NDArray[np.bool_]]:
         """Checked float64 counts and model, 0 where masked, and true for the unmasked pixels."""
         shape = self.counts.shape
@@ -153,6 +162,26 @@ def load_tile(pixels: Any, start: int, size: int, n: Floats, mean: Floats) -> in
         n[i] = 0.0 if masked else count
         mean[i] = np.nan if masked else (expected if expected > 0.0 else 0.0)
     return start + first_bad if first_bad < size else -1
+
+
+@helper
+def load_uncertain_tile(
+    pixels: Any, uncertainty: Any, start: int, size: int, n: Floats, mean: Floats, sigma: Floats
+) -> int:
+    """The same, and fill `sigma`. NaN in it masks the pixel."""
+    bad = load_tile(pixels, start, size, n, mean)
+    _load(uncertainty, start, size, sigma)
+    odd = 0
+    for i in range(size):
+        odd |= int(not ((sigma[i] >= 0.0) & (sigma[i] < np.inf)))
+    if bad >= 0 or not odd:
+        return bad
+    for i in range(size):
+        if sigma[i] != sigma[i] or mean[i] != mean[i]:
+            n[i], mean[i], sigma[i] = 0.0, np.nan, 0.0
+        elif not MODEL_NOISE <= sigma[i] < np.inf:
+            return start + i
+    return -1
 
 
 @kernel
