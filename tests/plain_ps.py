@@ -29,18 +29,18 @@ def enumerated_log_tails(model, levels):
     return [logsumexp(from_each[np.searchsorted(last, level - sums)] - sums) for level in levels]
 
 
-def gridded_log_tails(model, low, high, step):
-    """An upper bound on ln P(L >= low) and a lower one on ln P(L >= high), for many bands.
+def gridded_log_tails(model, first, second, step):
+    """An upper bound on ln P(L >= first) and a lower one on ln P(L >= second), for many bands.
 
     Rounding every term up can only raise the tail, and rounding down only lower it.
     """
     bounds = []
-    for level, rounding in ((low, np.ceil), (high, np.floor)):
-        size = int((high + 40) / step)
+    for level, rounding in ((first, np.ceil), (second, np.floor)):
+        size = int((level + 40) / step)
         tilted = np.r_[1.0, np.zeros(size - 1)]  # times e^L, so that nothing underflows
         log_scale = 0.0
         for mean in model:
-            terms = _terms(mean, high)
+            terms = _terms(mean, level)
             points = rounding(terms / step).astype(int)
             weights = np.bincount(points, np.exp(points * step - terms), size)[:size]
             tilted = np.convolve(tilted, weights)[:size]

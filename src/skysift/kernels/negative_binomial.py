@@ -6,14 +6,13 @@ Few counts, which is what most pixels hold, take a short sum. The others take th
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 from skysift.kernels.beta import SMALLEST, WORK, beta_tails, log1p_over
 from skysift.kernels.coefficients import LOG
 from skysift.kernels.exponential import exp
 from skysift.kernels.jit import helper, inline, kernel
 from skysift.kernels.lanes import find_ones, fma, log, polynomial
-from skysift.kernels.pixels import TILE, Pixels, load_uncertain_tile
+from skysift.kernels.pixels import TILE, ModelSigma, Pixels, load_uncertain_tile
 from skysift.kernels.poisson import log_tail, signed_tails, tail_scratch
 from skysift.kernels.types import Floats
 
@@ -26,17 +25,24 @@ _ROWS = ("is_few", "is_open", "n", "first", "growth", "term", "below", "signed")
 _SUMS = np.dtype([(name, np.float64, (TILE + 72,)) for name in _ROWS] + [("places", np.uint16, (TILE,))])
 
 
-def uncertain_log_tail(pixels: Pixels, sigma: NDArray[Any] | None) -> Floats:
+def uncertain_log_tail(pixels: Pixels, sigma: ModelSigma | None) -> Floats:
     """ln min(P(N <= n), P(N >= n)) of each pixel; NaN where masked. Without `sigma` the law is Poisson."""
     if sigma is None:
         return log_tail(pixels)
     out = np.empty(pixels.counts.shape)
-    pixels.run_uncertain(_log_tail, sigma, out.reshape(-1))
+    pixels.run_uncertain(_log_tail, sigma, False, out.reshape(-1))
+    return out
+
+
+def signed_log_tail(pixels: Pixels, sigma: ModelSigma) -> Floats:
+    """-ln p of each pixel, negated where the lower tail is the smaller."""
+    out = np.empty(pixels.counts.shape)
+    pixels.run_uncertain(_log_tail, sigma, True, out.reshape(-1))
     return out
 
 
 @kernel
-def _log_tail(pixels: Any, uncertainty: Any, out: Floats) -> int:
+def _log_tail(pixels: Any, uncertainty: Any, keep_sign: bool, out: Floats) -> int:
     n, mean, sigma, signed = np.empty(TILE), np.empty(TILE), np.empty(TILE), np.empty(TILE)
     scratch = uncertain_scratch()
     for start in range(0, out.size, TILE):
@@ -46,7 +52,7 @@ def _log_tail(pixels: Any, uncertainty: Any, out: Floats) -> int:
             return bad
         uncertain_tails(n, mean, sigma, size, signed, scratch)
         for i in range(size):
-            out[np.uint64(start + i)] = 0.0 - abs(signed[i])
+            out[np.uint64(start + i)] = signed[i] if keep_sign else 0.0 - abs(signed[i])
     return -1
 
 

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from skysift.kernels.jit import kernel, summing
 from skysift.kernels.negative_binomial import uncertain_scratch, uncertain_tails
-from skysift.kernels.pixels import TILE, Pixels, load_tile, load_uncertain_tile
+from skysift.kernels.pixels import TILE, ModelSigma, Pixels, load_tile, load_uncertain_tile
 from skysift.kernels.poisson import signed_tails, tail_scratch
 from skysift.kernels.types import Floats
 
@@ -32,7 +32,7 @@ def pixel_test(
     planes: int,
     signed_logp: NDArray[np.float32],
     residual: NDArray[np.float32],
-    sigma: NDArray[Any] | None = None,
+    sigma: ModelSigma | None = None,
 ) -> Floats:
     """Fill two contiguous maps, rejecting where ln p < cut. Return the `TALLIES` of each plane.
 

@@ -35,6 +35,13 @@ class BadPixel(Exception):
         self.variable, self.index, self.value = variable, index, value
 
 
+class ModelSigma(NamedTuple):
+    """The model's 1σ error: a map in counts and a share of the model, which add in quadrature."""
+
+    values: NDArray[Any] | None
+    share: float = 0.0
+
+
 class Pixels(NamedTuple):
     """Unchecked counts and model of one shape. NaN in either, or false in `use`, is masked."""
 
@@ -53,13 +60,14 @@ class Pixels(NamedTuple):
                 raise BadPixel("model", index, float(self.model[index]))
             raise BadPixel("counts", index, count)
 
-    def run_uncertain(self, function: Any, sigma: NDArray[Any], *args: Any) -> None:
+    def run_uncertain(self, function: Any, sigma: ModelSigma, *args: Any) -> None:
         """The same for a kernel that also loads the model's uncertainty."""
+        values = np.empty(0) if sigma.values is None else sigma.values
         try:
-            self.run(function, _column(sigma), *args)
+            self.run(function, (_column(values), float(sigma.share)), *args)
         except BadPixel as bad:
             if bad.variable == "model" and MODEL_NOISE <= bad.value < np.inf:
-                raise BadPixel("uncertainty", bad.index, float(sigma[bad.index])) from None
+                raise BadPixel("uncertainty", bad.index, float(values[bad.index])) from None
             raise
 
     def cleaned(self) -> tuple[Floats, Floats, NDArray[np.bool_]]:
@@ -169,18 +177,26 @@ def load_uncertain_tile(
     pixels: Any, uncertainty: Any, start: int, size: int, n: Floats, mean: Floats, sigma: Floats
 ) -> int:
     """The same, and fill `sigma`. NaN in it masks the pixel."""
+    column, share = uncertainty
     bad = load_tile(pixels, start, size, n, mean)
-    _load(uncertainty, start, size, sigma)
-    odd = 0
-    for i in range(size):
-        odd |= int(not ((sigma[i] >= 0.0) & (sigma[i] < np.inf)))
-    if bad >= 0 or not odd:
+    if bad >= 0 or not column.raw.size:
+        for i in range(size):
+            sigma[i] = share * mean[i]
         return bad
-    for i in range(size):
-        if sigma[i] != sigma[i] or mean[i] != mean[i]:
-            n[i], mean[i], sigma[i] = 0.0, np.nan, 0.0
-        elif not MODEL_NOISE <= sigma[i] < np.inf:
+    _load(column, start, size, sigma)
+    odd = 0
+    for group in range(0, size, _GROUP):
+        _fetch(column, start + TILE + group)
+        for i in range(group, min(group + _GROUP, size)):
+            odd |= int(not ((sigma[np.uint64(i)] >= 0.0) & (sigma[np.uint64(i)] < np.inf)))
+    for i in range(size if odd else 0):
+        masked = (sigma[i] != sigma[i]) | (mean[i] != mean[i])
+        if not (masked | ((sigma[i] >= MODEL_NOISE) & (sigma[i] < np.inf))):
             return start + i
+        n[i], mean[i], sigma[i] = 0.0 if masked else n[i], np.nan if masked else mean[i], max(sigma[i], 0.0)
+    if share:
+        for i in range(size):
+            sigma[i] = np.sqrt(sigma[i] ** 2 + (share * mean[i]) ** 2)
     return -1
 
 

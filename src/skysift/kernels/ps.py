@@ -37,9 +37,9 @@ _NODES = 64
 
 
 def signed_ps(counts: Floats, model: Floats) -> Floats:
-    """-ln P(L' >= L) over the first axis, with the sign of Σ (n - m)/√max(1, m). Bands with m = 0 are left out.
+    """-ln P(L' >= L) over the first axis, with the sign of Σ (n - m)/√max(1, m).
 
-    The arrays are checked, contiguous and of one shape.
+    Bands with m = 0 are left out. The arrays are checked, contiguous and of one shape.
     """
     out = np.empty(counts.shape[1:])
     _signed_ps(counts.reshape(len(counts), -1), model.reshape(len(model), -1), _logs(), out.reshape(-1))
