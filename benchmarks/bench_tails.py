@@ -1,4 +1,4 @@
-"""An uncertain model beside SciPy, and the PS map beside fermipy: python benchmarks/bench_tails.py [PART]..."""
+"""Uncertain scans beside SciPy, and PS maps beside fermipy: python benchmarks/bench_tails.py [PART]..."""
 
 from functools import partial
 from pathlib import Path

@@ -15,8 +15,8 @@ from skysift.engine.grid import Block
 from skysift.engine.passes import BlockOutput, Pass, Summary
 from skysift.engine.plans import Passes
 from skysift.engine.runners import Runner
+from skysift.kernels.negative_binomial import uncertain_log_tail
 from skysift.kernels.pixel_test import log_cut
-from skysift.kernels.poisson import log_tail
 from skysift.kernels.types import Floats
 
 if TYPE_CHECKING:
@@ -78,7 +78,7 @@ class _Histogram(CubePass):
     edges: Floats
 
     def compute(self, block: Block, data: BlockData, out: BlockOutput) -> Summary:
-        log_p = log_tail(tested_pixels(self, block, data))
+        log_p = uncertain_log_tail(*tested_pixels(self, block, data))
         small = log_p[log_p <= self.edges[-1]].clip(_LOWEST)
         small = np.sort(small[small > self.edges[0]])
         ends = np.searchsorted(small, self.edges, side="right")

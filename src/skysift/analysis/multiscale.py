@@ -9,6 +9,7 @@ from typing import Annotated, Any
 import numpy as np
 
 from skysift.analysis.tallies import totals_warnings
+from skysift.analysis.trials import law_of
 from skysift.config.options import Alpha, Bands, Option, Overwrite, SumBands, SumTime, flag, whole
 from skysift.cube.contents import CubeArgument
 from skysift.cube.selection import select
@@ -48,6 +49,7 @@ def multiscale(
     At each level, the three Haar contrasts of every window are tested against their exact Skellam
     law, and the widest sums against their Poisson law. What is significant is transformed back.
     The result rings around bright sources and loses faint flux: it is not photometry.
+    The model is taken as exact, even if the cube has an `uncertainty`.
 
     Returns
     -------
@@ -138,6 +140,7 @@ class _Haar(CubePass):
         unmasked, voxels = total["pixels"]
         summary = {
             "alpha": self.alpha,
+            **law_of(self.cube),
             "tested": sum(total["tested"]),
             "kept": sum(total["kept"]),
             "pixels": unmasked,

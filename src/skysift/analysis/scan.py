@@ -1,4 +1,4 @@
-"""The pixel test: each pixel's counts against the model, with the exact Poisson tail."""
+"""The pixel test: each pixel's counts against the model, with exact tails."""
 
 import math
 from collections.abc import Mapping
@@ -9,8 +9,8 @@ import numpy as np
 
 from skysift.analysis.corrections import Correction, Cut, with_cut
 from skysift.analysis.tallies import Planes, plane_totals, tally, totals_warnings
-from skysift.analysis.trials import Radius, apertures, tested_pixels
-from skysift.config.options import Alpha, Bands, Option, Overwrite, SumBands, SumTime, flag
+from skysift.analysis.trials import Radius, apertures, law_of, tested_pixels
+from skysift.config.options import Alpha, Bands, Option, Overwrite, SumBands, SumTime, Uncertainty, flag
 from skysift.cube.contents import CubeArgument
 from skysift.cube.selection import select
 from skysift.engine.cube_passes import BlockData, CubePass
@@ -30,6 +30,7 @@ def scan(
     *,
     alpha: Alpha = 1e-6,
     radius: Radius = None,
+    uncertainty: Uncertainty = 0.0,
     correction: Correction = "none",
     expected_false: Annotated[
         bool, Option("Also count the rejections that a true model would give.", flag)
@@ -44,7 +45,8 @@ def scan(
 
     For counts n and model λ, p = min(P(N ≤ n), P(N ≥ n)) with N ~ Poisson(λ), and the model is
     rejected where p < alpha/2. With a radius, n and λ are the sums over the pixels whose centres lie
-    within it. A correction lowers that cut, to control the errors of the whole cube.
+    within it. Where the model has an uncertainty σ, N is negative binomial, with mean λ and variance
+    λ + σ². A correction lowers that cut, to control the errors of the whole cube.
 
     Returns
     -------
@@ -53,7 +55,7 @@ def scan(
         `residual` (counts - model where rejected, else 0), both NaN where masked. They are lazy
         unless the cube is in memory. `result.skysift.summary()` gives the totals.
     """
-    selected = select(cube, bands, sum_bands, sum_time)
+    selected = select(cube, bands, sum_bands, sum_time, uncertainty=float(uncertainty))
     size = None if radius is None else length(radius)
     nearby = apertures(selected, size)
 
@@ -79,18 +81,19 @@ class PixelTest(CubePass):
 
     def compute(self, block: Block, data: BlockData, out: BlockOutput) -> Summary:
         planes = math.prod(block.shape[: len(self.labels.labels)])
-        tested = tested_pixels(self, block, data)
-        tallies = pixel_test(tested, self.cut.log_p, planes, out["signed_logp"], out["residual"])
+        tested, sigma = tested_pixels(self, block, data)
+        tallies = pixel_test(tested, self.cut.log_p, planes, out["signed_logp"], out["residual"], sigma)
         if self.nearby is not None:  # the totals are of pixels, which apertures share
             tallies[:, -2:] = plane_totals(self.leading(block), self.own_pixels(block, data))[:, 1:]
         if self.expected_false:
             _, model, used = tested.cleaned()
-            chance = rejection_chance(model, self.cut.log_p) * used
+            errors = None if sigma is None else np.where(used, sigma.in_counts(model), 0)
+            chance = rejection_chance(model, self.cut.log_p, errors) * used
             tallies = np.column_stack([tallies, chance.reshape(planes, -1).sum(axis=1)])
         return tally(self.leading(block), tallies)
 
     def describe(self, total: Summary) -> dict[str, Any]:
-        told = {**self.cut.describe(), "radius": self.radius and str(self.radius)}
+        told = {**self.cut.describe(), "radius": self.radius and str(self.radius), **law_of(self.cube)}
         summary = {**told, **self.labels.describe(total, _row)}
         return {**summary, "warnings": totals_warnings(summary)}
 

@@ -1,42 +1,63 @@
-"""The exact Poisson test of single values, for scalars, NumPy, Dask and DataArray alike."""
+"""Exact tests of single values, for scalars, NumPy, Dask and DataArray alike."""
 
 import functools
-from typing import Any
+from collections.abc import Callable, Iterable
+from typing import TYPE_CHECKING, Any, Union, get_args
 
 import numpy as np
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike, NDArray
 
 from skysift.analysis.elementwise import elementwise, offset, refusing
-from skysift.config.options import Alpha, checked
+from skysift.config.options import Alpha, Uncertainty, checked, parsed
 from skysift.errors import InputError
 from skysift.kernels import skellam
+from skysift.kernels.binomial import signed_binomial_tails
+from skysift.kernels.negative_binomial import uncertain_log_tail
 from skysift.kernels.pixel_test import log_cut
-from skysift.kernels.pixels import MODEL_NOISE, Pixels
-from skysift.kernels.poisson import log_tail
+from skysift.kernels.pixels import MODEL_NOISE, ModelSigma, Pixels
+from skysift.kernels.types import Floats
 from skysift.wording import at_place
 
+if TYPE_CHECKING:
+    from dask.array import Array
+    from xarray import DataArray
 
-def log_pvalue(n: Any, lam: Any) -> Any:
+Values = Union[np.float64, Floats, "Array", "DataArray"]  # of the kind that the arguments are
+
+
+def log_pvalue(n: ArrayLike, lam: ArrayLike, uncertainty: ArrayLike | str | None = None) -> Values:
     """Return ln min(P(N ≤ n), P(N ≥ n)) for N ~ Poisson(lam), in float64.
 
-    The error is below 1e-10·max(1, |ln p|), and the result is finite however far out n lies.
+    `uncertainty` is the 1σ error of lam: in counts, or as a share such as "3%". N is then negative
+    binomial, with mean lam and variance lam + σ².
+
+    The error is below 1e-9·max(1, |ln p|), and the result is finite however far out n lies.
     Counts on a zero mean give -inf, and NaN gives NaN. The arguments broadcast.
     """
-    return elementwise(_log_pvalue, n, lam)
+    return _tested(_log_pvalue, n, lam, uncertainty)
 
 
-def pvalue(n: Any, lam: Any) -> Any:
-    """Return min(P(N ≤ n), P(N ≥ n)) for N ~ Poisson(lam). Below 1e-308, use `log_pvalue`."""
-    return elementwise(_pvalue, n, lam)
+def pvalue(n: ArrayLike, lam: ArrayLike, uncertainty: ArrayLike | str | None = None) -> Values:
+    """Return min(P(N ≤ n), P(N ≥ n)), by the law of `log_pvalue`. Below 1e-308, use that."""
+    return _tested(_pvalue, n, lam, uncertainty)
+
+
+def onoff_log_pvalue(n_on: ArrayLike, n_off: ArrayLike, alpha: ArrayLike) -> Values:
+    """Return ln of the smaller exact tail of n_on in Binomial(n_on + n_off, alpha/(1 + alpha)).
+
+    `alpha` is the on region's exposure over the off region's. This is the test that Li and Ma's
+    formula approximates. Counts where alpha is 0 give -inf, and NaN gives NaN. The arguments broadcast.
+    """
+    return elementwise(_onoff, n_on, n_off, alpha)
 
 
 @checked
-def threshold(counts: Any, model: Any, alpha: Alpha = 1e-6) -> Any:
+def threshold(counts: ArrayLike, model: ArrayLike, alpha: Alpha = 1e-6) -> Values:
     """Return counts - model where `pvalue` is below alpha/2, NaN where either is NaN, and else 0."""
     return elementwise(functools.partial(_threshold, cut=log_cut(alpha / 2)), counts, model)
 
 
-def skellam_log_pvalue(k: Any, mean1: Any, mean2: Any) -> Any:
+def skellam_log_pvalue(k: ArrayLike, mean1: ArrayLike, mean2: ArrayLike) -> Values:
     """Return ln min(P(K ≤ k), P(K ≥ k)) for K = N1 - N2, with Poisson counts of those means.
 
     The error is below 1e-8·max(1, |ln p|) for means from 0 to 1e9. An impossible k gives -inf.
@@ -44,7 +65,7 @@ def skellam_log_pvalue(k: Any, mean1: Any, mean2: Any) -> Any:
     return elementwise(_skellam, k, mean1, mean2)
 
 
-def to_sigma(signed_logp: Any) -> Any:
+def to_sigma(signed_logp: ArrayLike) -> Values:
     """Return the Gaussian deviate whose one tail is p, with the sign of `signed_logp`; 0 where p > 1/2."""
     return elementwise(_sigma, signed_logp)
 
@@ -56,20 +77,46 @@ def _sigma(signed_logp: NDArray[Any], origin: dict[str, int]) -> NDArray[np.floa
     return np.asarray(np.copysign(deviate, signed_logp) + 0.0)
 
 
-def _log_pvalue(counts: NDArray[Any], model: NDArray[Any], origin: dict[str, int]) -> NDArray[np.float64]:
+def _tested(function: Callable[..., Floats], n: Any, lam: Any, uncertainty: Any) -> Values:
+    """`function` takes pixels, their uncertainty and their origin."""
+    if uncertainty is None or isinstance(uncertainty, str):
+        sigma = (
+            None if uncertainty is None else ModelSigma(None, parsed("uncertainty", _percent, uncertainty))
+        )
+        return elementwise(functools.partial(_with_share, function, sigma), n, lam)
+    return elementwise(functools.partial(_with_map, function), n, lam, uncertainty)
+
+
+def _percent(text: str) -> float:
+    if not text.strip().endswith("%"):
+        raise ValueError("numbers, in counts, or a percentage of the model such as '3%'")
+    return float(get_args(Uncertainty)[1].parse(text))
+
+
+def _with_share(function: Callable[..., Floats], sigma: ModelSigma | None, *arguments: Any) -> Floats:
+    counts, model, origin = arguments
+    return function(Pixels(counts, model), sigma, origin)
+
+
+def _with_map(function: Callable[..., Floats], *arguments: Any) -> Floats:
+    counts, model, sigma, origin = arguments
+    return function(Pixels(counts, model), ModelSigma(sigma), origin)
+
+
+def _log_pvalue(pixels: Pixels, sigma: ModelSigma | None, origin: dict[str, int]) -> Floats:
     with refusing(origin):
-        return log_tail(Pixels(counts, model))
+        return uncertain_log_tail(pixels, sigma)
 
 
-def _pvalue(counts: NDArray[Any], model: NDArray[Any], origin: dict[str, int]) -> NDArray[np.float64]:
-    log_p = _log_pvalue(counts, model, origin)
+def _pvalue(pixels: Pixels, sigma: ModelSigma | None, origin: dict[str, int]) -> Floats:
+    log_p = _log_pvalue(pixels, sigma, origin)
     return np.exp(log_p, out=log_p)
 
 
 def _threshold(
     counts: NDArray[Any], model: NDArray[Any], origin: dict[str, int], cut: float
 ) -> NDArray[np.float64]:
-    log_p = _log_pvalue(counts, model, origin)
+    log_p = _log_pvalue(Pixels(counts, model), None, origin)
     with np.errstate(invalid="ignore"):
         return np.where(log_p >= cut, 0.0, np.subtract(counts, np.maximum(model, 0), dtype=np.float64))
 
@@ -80,9 +127,24 @@ def _skellam(
     with np.errstate(invalid="ignore"):
         checks = [("k", k, "a whole number", (k != np.floor(k)) | (np.abs(k, dtype=np.float64) > 2.0**53))]
     checks += [("a mean", m, "from 0 to 1e15", (m < MODEL_NOISE) | (m > 1e15)) for m in (mean1, mean2)]
+    _refuse(checks, origin)
+    return skellam.log_tail(k, np.maximum(mean1, 0), np.maximum(mean2, 0))
+
+
+def _onoff(n_on: NDArray[Any], n_off: NDArray[Any], alpha: NDArray[Any], origin: dict[str, int]) -> Floats:
+    on, off, alpha = (np.asarray(values, np.float64) for values in (n_on, n_off, alpha))
+    checks = [
+        (name, n, "a whole number of counts from 0 to 1e15", (n < 0) | (n > 1e15) | (n != np.floor(n)))
+        for name, n in (("n_on", on), ("n_off", off))
+    ]
+    _refuse([*checks, ("alpha", alpha, "finite and not negative", (alpha < 0) | (alpha == np.inf))], origin)
+    return np.asarray(0.0 - np.abs(signed_binomial_tails(on, off, alpha)))
+
+
+def _refuse(checks: Iterable[tuple[str, NDArray[Any], str, Any]], origin: dict[str, int]) -> None:
+    """Each check is an argument's name, its values, its rule and where that is broken. NaN passes."""
     for name, values, rule, bad in checks:
         if (bad := bad & (values == values)).any():
             first = np.unravel_index(np.argmax(bad), bad.shape)
             place = at_place(offset(origin, first))
             raise InputError(f"{name} must be {rule}, but is {values[first]:g}{place}.")
-    return skellam.log_tail(k, np.maximum(mean1, 0), np.maximum(mean2, 0))

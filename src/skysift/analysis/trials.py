@@ -1,15 +1,19 @@
 """What is tested at each pixel: its own counts, or those of an aperture."""
 
+from collections.abc import Iterator
 from typing import TYPE_CHECKING, Annotated
 
 import numpy as np
 
 from skysift.config.options import Option
+from skysift.cube.arrays import ModelError
 from skysift.cube.selection import Cube
 from skysift.engine.cube_passes import BlockData, CubePass
 from skysift.engine.grid import Block
-from skysift.kernels.pixels import Pixels
+from skysift.kernels.pixels import ModelSigma, Pixels
 from skysift.sky.lengths import Length, LengthLike, length
+from skysift.sky.windows import Window
+from skysift.store.layout import Index
 
 if TYPE_CHECKING:
     from skysift.sky.neighbours.base import Neighbourhood
@@ -28,15 +32,52 @@ def apertures(cube: Cube, radius: Length | None) -> "Neighbourhood | None":
     return for_discs(cube.geometry, radius)
 
 
-def tested_pixels(pass_: CubePass, block: Block, data: BlockData) -> Pixels:
-    """The counts and model of each of a block's tests: its pixels', or with `nearby` their apertures'."""
+def tested_pixels(pass_: CubePass, block: Block, data: BlockData) -> tuple[Pixels, ModelSigma | None]:
+    """The counts and model of each of a block's tests, and the model's uncertainty if the cube has one.
+
+    They are those of its pixels, or with `nearby` of their apertures.
+    """
     if pass_.nearby is None:
-        return data.pixels
+        return data.pixels, pixel_sigma(data)
     around = pass_.surroundings(block)
     tested = Pixels(np.empty(block.shape), np.empty(block.shape), np.empty(block.shape, bool))
+    sigma, sigmas = None, np.empty(block.shape)
+    for plane, sums, sigma in aperture_sums(pass_, block, data):
+        for target, values in zip(tested, sums, strict=True):
+            np.asarray(target)[plane] = around.own(np.asarray(values))
+        if sigma is not None and sigma.values is not None:
+            sigmas[plane] = around.own(sigma.values)
+    return tested, sigma if sigma is None or sigma.values is None else ModelSigma(sigmas)
+
+
+def aperture_sums(
+    pass_: CubePass, block: Block, data: BlockData
+) -> Iterator[tuple[Index, Pixels, ModelSigma | None]]:
+    """For each plane, the sums around each target. Errors are fully correlated, so they add linearly."""
+    assert pass_.nearby is not None
+    around, radius, sigma = pass_.surroundings(block), pass_.nearby.reach, pixel_sigma(data)
     for plane in pass_.planes(block):
         counts, model, used = (np.asarray(values)[plane] for values in data.pixels)
-        sums = around.disc_sums(counts, model, pass_.nearby.reach)
-        for target, values in zip(tested, (*sums, around.at_targets(used)), strict=True):
-            np.asarray(target)[plane] = around.own(values)
-    return tested
+        sums, summed = around.disc_sums(counts, model, radius), sigma
+        if sigma is not None and sigma.values is not None:
+            errors = np.where(used, sigma.values[plane].clip(0), 0)
+            summed = ModelSigma(around.disc_sums(errors, np.zeros(errors.shape), radius)[0])
+        yield plane, Pixels(sums[0], sums[1], around.at_targets(used)), summed
+
+
+def pixel_sigma(data: BlockData) -> ModelSigma | None:
+    """The uncertainty of `data.pixels`. Where it can, it leaves a share of the model to the kernel."""
+    if (error := data.cube.arrays.get("uncertainty")) is None:
+        return None
+    own, share = (error.own, error.share) if isinstance(error, ModelError) else (error, 0.0)
+    if own is None:
+        return ModelSigma(None, share)
+    if data.cube.summed or isinstance(data.area, Window):
+        return ModelSigma(data["uncertainty"])
+    values = own.aligned(data.area, tuple(data.area), data.cache)
+    return ModelSigma(np.broadcast_to(values, data.pixels.counts.shape), share)
+
+
+def law_of(cube: Cube) -> dict[str, str]:
+    """What a summary says of the model's errors."""
+    return {"model_taken_as": "uncertain" if "uncertainty" in cube.arrays else "exact"}

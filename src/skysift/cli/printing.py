@@ -10,6 +10,7 @@ from skysift.schema import DECIMALS
 from skysift.store.folder import without_credentials
 from skysift.wording import printable, some
 
+_EXACT = "The model is taken as exact."
 _REASONS = {
     "no_position": "without a sky position",
     "sky": "outside the map",
@@ -49,9 +50,20 @@ def scan(summary: Mapping[str, Any]) -> None:
         ([name, *(row[c] for c in columns)] for name, row in rows),
     )
     counted = f"{summary['rejected']:,} of {summary['tested']:,}"
-    click.echo(f"{counted} pixels reject the model, with p below {summary['p_cut']:.3g}.")
+    law = ", allowing for its uncertainty" if summary.get("model_taken_as") == "uncertain" else ""
+    click.echo(f"{counted} pixels reject the model, with p below {summary['p_cut']:.3g}{law}.")
     if "expected_false" in summary:
         click.echo(f"A true model would give {summary['expected_false']:,.4g} on average.")
+
+
+def ps_map(summary: Mapping[str, Any]) -> None:
+    rows = ([_plane(row), row["radius"], row["counts_total"], row["model_total"]] for row in summary["bands"])
+    table(["", "radius", "counts", "model"], rows)
+    click.echo(
+        f"{summary['rejected']:,} of {summary['tested']:,} pixels reject the model, with p below "
+        f"{summary['p_cut']:.3g}: {summary['excess']:,} in excess and {summary['deficit']:,} in deficit."
+    )
+    click.echo(_EXACT)
 
 
 def _plane(row: Mapping[str, Any]) -> str:
@@ -73,6 +85,7 @@ def multiscale(summary: Mapping[str, Any]) -> None:
     click.echo(
         f"{summary['kept']:,} coefficients were kept; a true model gives at most {chance:,.3g} on average."
     )
+    click.echo(_EXACT)
 
 
 def detect(summary: Mapping[str, Any]) -> None:

@@ -41,6 +41,11 @@ class ModelSigma(NamedTuple):
     values: NDArray[Any] | None
     share: float = 0.0
 
+    def in_counts(self, model: NDArray[Any]) -> Floats:
+        """Both together, with 0 for a blank."""
+        own = 0.0 if self.values is None else np.fmax(self.values, 0, dtype=np.float64)
+        return np.sqrt(own**2 + (self.share * np.asarray(model, np.float64)) ** 2)
+
 
 class Pixels(NamedTuple):
     """Unchecked counts and model of one shape. NaN in either, or false in `use`, is masked."""

@@ -17,7 +17,7 @@ from skysift.analysis.sources.table import source_table
 from skysift.analysis.sources.ts_map import SourceFit, SpectralIndex, point_source
 from skysift.analysis.tails import to_sigma
 from skysift.analysis.tallies import block_totals, check_totals
-from skysift.analysis.trials import Radius, apertures
+from skysift.analysis.trials import Radius, aperture_sums, apertures, law_of
 from skysift.config.options import (
     A_PATH,
     Alpha,
@@ -26,6 +26,7 @@ from skysift.config.options import (
     Overwrite,
     SumBands,
     SumTime,
+    Uncertainty,
     number,
 )
 from skysift.cube.contents import CubeArgument
@@ -40,8 +41,8 @@ from skysift.formats.maps.psf import Psf
 from skysift.formats.tables import catalogues
 from skysift.formats.tables.catalogues import TableLike
 from skysift.formats.tables.plans import TableOutput, TablePlan
+from skysift.kernels.negative_binomial import uncertain_log_tail
 from skysift.kernels.pixels import Pixels
-from skysift.kernels.poisson import log_tail
 from skysift.models.spectra import cube_psf, with_psf
 from skysift.schema import SPATIAL, Variable
 from skysift.sky.geometry import sky_of
@@ -75,6 +76,7 @@ def detect(
     psf: Psf = None,
     alpha: Alpha = 1e-6,
     correction: Correction = "none",
+    uncertainty: Uncertainty = 0.0,
     min_ts: Annotated[
         float, Option("The threshold with --psf.", number("above 0", lambda ts: 0 < ts < math.inf), "TS")
     ] = 25.0,
@@ -103,7 +105,9 @@ def detect(
     astropy.table.Table
         The most significant first. `meta["summary"]` has the threshold and a bound on false rows.
     """
-    selected = select(cube, bands, sum_bands or psf is None, sum_time, index=index)
+    selected = select(
+        cube, bands, sum_bands or psf is None, sum_time, index=index, uncertainty=float(uncertainty)
+    )
     known = None
     if match is not None:
         sky_of(selected.coords)  # which refuses a cube with no sky
@@ -199,13 +203,11 @@ class _Apertures(_Search):
         return {**super().columns, "signed_logp": Variable("float64")}
 
     def compute(self, block: Block, data: BlockData, out: BlockOutput) -> Summary:
-        assert self.nearby is not None
         around, tested = self.surroundings(block), 0
-        for plane in self.planes(block):
+        for plane, sums, sigma in aperture_sums(self, block, data):
             window = Pixels(*(np.asarray(values)[plane] for values in data.pixels))
-            counts, model = around.disc_sums(window.counts, window.model, self.nearby.reach)
-            used = around.at_targets(np.asarray(window.use))
-            log_p = log_tail(Pixels(counts, model, used & (counts > model)))
+            counts, model, used = map(np.asarray, sums)
+            log_p = uncertain_log_tail(Pixels(counts, model, used & (counts > model)), sigma)
             heights = np.where(log_p < self.cut.log_p, log_p / -math.log(10), np.nan)
             columns = {"counts": counts, "model": model, "signed_logp": heights}
             if rows := self.search.rows(self, block, plane, window, heights, columns):
@@ -214,7 +216,7 @@ class _Apertures(_Search):
         return self.summarise(block, data, out, tested)
 
     def describe(self, total: Summary) -> dict[str, Any]:
-        return self.described(total, self.cut.p, self.cut.describe())
+        return self.described(total, self.cut.p, self.cut.describe() | law_of(self.cube))
 
 
 @dataclass(frozen=True, eq=False)
