@@ -7,6 +7,7 @@ import dask
 import numpy as np
 import peers
 import xarray as xr
+from astropy.io import fits
 from scipy.ndimage import maximum_filter
 from scipy.stats import nbinom
 from timing import best, run, scratch, table
@@ -14,6 +15,7 @@ from timing import best, run, scratch, table
 import skysift
 
 FERMI = Path(__file__).parents[2] / "shared" / "data" / "fermi-3fhl-gc" / "fermi-3fhl-gc"
+FIVE_SIGMA = 6.24
 
 
 def formula(n, lam, sigma):
@@ -46,43 +48,54 @@ def uncertain():
 
 
 def peaks(values, least):
-    return np.argwhere((values == maximum_filter(values, 11)) & (values > least))
+    return (values == maximum_filter(values, 11)) & (values > least)
+
+
+def square_of(kind, first, folder):
+    """200 columns of a Fermi cube. gtpsmap trims its apertures on a map that is not square."""
+    with fits.open(f"{FERMI}-{kind}-cube.fits.gz") as hdus:
+        hdus[0].data = hdus[0].data[..., first : first + 200]
+        hdus[0].header["CRPIX1"] -= first
+        hdus[:2].writeto(path := folder / f"{kind}-{first}.fits")
+    return path
 
 
 def fermipy():
     if not FERMI.parent.is_dir():
         print("\nThe comparison with gtpsmap is left out, since the Fermi files are not in ../shared.")
         return
-    files = f"{FERMI}-counts-cube.fits.gz", f"{FERMI}-background-cube.fits.gz"
+    theirs, ours, costs = [], [], np.zeros(2)
     with scratch() as folder:
-        peer = peers.peer("fermipy_ps", *files, folder / "ps.npy")
-        theirs = np.load(folder / "ps.npy")
-    radius = [f"{degrees}deg" for degrees in peer["radii"]]
+        for first in (0, 200):
+            counts, model = (square_of(kind, first, folder) for kind in ("counts", "background"))
+            peer = peers.peer("fermipy_ps", counts, model, folder / "ps.npy")
 
-    def from_files():
-        return skysift.ps_map(skysift.read_fits(counts=files[0], model=files[1]).compute(), radius=radius)
+            def from_files(counts=counts, model=model, radii=peer["radii"]):
+                cube = skysift.read_fits(counts=counts, model=model)
+                return skysift.ps_map(cube, radius=[f"{degrees}deg" for degrees in radii]).signed_logp.values
 
-    cube = skysift.read_fits(counts=files[0], model=files[1]).compute()
-    row = table("The PS map of the Galactic centre, 11×200×400, one thread", "", "µs of CPU a pixel", "ratio")
-    for name, cost in [
-        ("`gtpsmap`", peer["cpu"]),
-        ("`ps_map`, from the FITS files", cpu(from_files, 3)),
-        ("`ps_map`, in memory", cpu(partial(skysift.ps_map, cube, radius=radius), 5)),
+            theirs.append(np.load(folder / "ps.npy"))
+            ours.append(from_files())
+            costs += peer["cpu"], cpu(from_files, 3)
+    theirs, ours = np.hstack(theirs), np.hstack(ours)
+    columns = "", "µs of CPU a pixel", "ratio", "peaks above 5σ", "shared", "highest"
+    row = table("The PS map of the Galactic centre, 11×200×400, from FITS files, one thread", *columns)
+    for name, cost, values, other in [
+        ("`gtpsmap`", costs[0], theirs, ours),
+        ("`ps_map`", costs[1], ours, theirs),
     ]:
-        row(name, f"{cost * 1e6 / theirs.size:.2f}", f"{peer['cpu'] / cost:.0f}×")
-
-    ours = from_files().signed_logp.values
-    row = table("Peaks above 6.24 (5σ)", "map", "peaks", "within 2 pixels of the other's", "highest")
-    for name, values, other in [("`gtpsmap`", theirs, ours), ("`ps_map`", ours, theirs)]:
-        own = peaks(values, 6.24)
-        apart = np.linalg.norm(own[:, None] - peaks(other, 6.24), axis=-1).min(axis=1)
-        row(name, len(own), (apart <= 2).sum(), f"{values.max():.1f}")
-    differences = np.percentile(abs(abs(ours) - abs(theirs))[abs(ours) < 15], [50, 99])
-    print(
-        "\nBelow 15, the maps differ by {:.3f} at the median, and by {:.2f} at most in 99%.".format(
-            *differences
+        found = peaks(values, FIVE_SIGMA)
+        shared = np.count_nonzero(maximum_filter(other, 3)[found] > FIVE_SIGMA)
+        row(
+            name,
+            f"{cost * 1e6 / ours.size:.2f}",
+            f"{costs[0] / cost:.0f}×",
+            found.sum(),
+            shared,
+            f"{values.max():.1f}",
         )
-    )
+    median, most = np.percentile(abs(abs(ours) - abs(theirs))[abs(ours) < 15], [50, 99])
+    print(f"\nBelow 15, the maps differ by {median:.3f} at the median, and by under {most:.2f} in 99%.")
 
 
 def spectra():

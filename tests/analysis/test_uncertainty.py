@@ -194,3 +194,19 @@ def test_onoff_brackets_li_and_ma_on_the_hess_survey(data):
     assert clear.sum() > 5000
     assert (ours < abs(theirs)).all() and (abs(theirs) < beyond).all()
     assert np.corrcoef(ours * step, theirs)[0, 1] > 0.995
+
+
+@pytest.mark.parametrize("options", [{}, {"sum_bands": True}, {"radius": "2px"}, {"uncertainty": "3%"}])
+def test_a_blank_uncertainty_masks_and_an_impossible_one_is_refused(options):
+    cube = with_errors(make_cube()).assign(mask=lambda cube: cube.counts >= 0)
+    cube.uncertainty[1, 4, 7] = -2
+    with pytest.raises(skysift.InputError, match="uncertainty holds -2 at energy=1, y=4, x=7"):
+        skysift.scan(cube, **options)
+
+    cube.mask[1, 4, 7] = False
+    masked = skysift.scan(cube, correction="bonferroni", **options)
+    cube.uncertainty[1, 4, 7] = np.nan
+    blank = skysift.scan(cube.drop_vars("mask"), correction="bonferroni", **options)
+
+    assert_array_equal(blank.signed_logp, masked.signed_logp)
+    assert blank.skysift.summary() == masked.skysift.summary()

@@ -3,7 +3,7 @@ import pytest
 import xarray as xr
 from numpy.testing import assert_allclose, assert_array_equal
 from samples import make_cube, save, scipy_scan, unmasked
-from scipy.stats import poisson
+from scipy.stats import nbinom, poisson
 
 import skysift
 from skysift.report.calibration import CUTS, calibrate, origin_of
@@ -78,3 +78,24 @@ def test_the_plot_of_a_stored_result_uses_its_cube_and_its_sums(tmp_path, pyplot
     result = skysift.scan(save(cube, tmp_path / "c.zarr"), sum_bands=True, output=tmp_path / "r.zarr")
     _, curve = result.skysift.plot("calibration").axes[0].lines
     assert curve.get_ydata()[0] == (abs(scipy_scan(*unmasked(cube, "energy"), 1)[0]) > 1).sum()
+
+
+@pytest.mark.parametrize("own", [False, True])
+def test_an_uncertain_model_is_calibrated_by_the_law_of_its_test(own, tmp_path, pyplot):
+    random = np.random.default_rng(1)
+    model = random.lognormal(3, 1, (1, 100, 100))
+    sigma = model * (random.uniform(0.05, 0.5, model.shape) if own else 0.3)
+    cube = drawn(model, random.gamma((model / sigma) ** 2, sigma**2 / model))
+    uncertain, share = (cube.assign(uncertainty=cube.model.copy(data=sigma)), 0) if own else (cube, 0.3)
+    law = nbinom((model / sigma) ** 2, model / (model + sigma**2))
+    p = np.minimum(law.cdf(cube.counts), law.sf(cube.counts - 1))
+
+    calibration = calibrate(uncertain, uncertainty=share)
+    result = skysift.scan(save(uncertain, tmp_path / "c.zarr"), uncertainty=share, output=tmp_path / "r.zarr")
+
+    assert_array_equal(calibration.observed[0], [(p < cut).sum() for cut in CUTS])
+    expected = [(law.sf(law.isf(cut)) + law.cdf(law.ppf(cut) - 1)).sum() for cut in CUTS[::7]]
+    assert_allclose(calibration.expected[0, ::7], expected, rtol=0.01)
+    assert "as the model predicts" in calibration.verdict() and "wide area" in calibrate(cube).verdict()
+    assert result.skysift.plot("calibration").axes[0].lines[1].get_ydata()[0] == (p < 0.1).sum()
+    assert not origin_of(result).changed

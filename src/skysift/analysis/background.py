@@ -314,6 +314,6 @@ class _Sources(CubePass):
         return {"sources": Variable("bool")}
 
     def compute(self, block: Block, data: BlockData, out: BlockOutput) -> Summary:
-        tested = tested_pixels(self, block, data)
+        tested, _ = tested_pixels(self, block, data)
         out["sources"][...] = (log_tail(tested) < SOURCE_LEVEL) & (tested.counts > tested.model)
         return {}

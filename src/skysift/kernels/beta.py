@@ -168,11 +168,11 @@ def _fractions(work: Any, size: int) -> None:
         work.f_a[i], work.f_b[i], work.f_x[i], work.f_gap[i] = 1.0, 1.0, 0.5, 0.0
     for start in range(0, size, _GROUP):
         for lane in range(_GROUP):
-            i = np.uint64(start + lane)
-            a, gap = work.f_a[i], work.f_gap[i]
+            at = np.uint64(start + lane)
+            a, gap = work.f_a[at], work.f_gap[at]
             first = (a + 1.0) / (a * (gap + 1.0))
             work.top[lane], work.old_top[lane], work.old_bottom[lane] = first, 0.0, first
-            work.reciprocal[lane], work.f_ratio[i] = 1.0 / (a + 1.0), 0.0
+            work.reciprocal[lane], work.f_ratio[at] = 1.0 / (a + 1.0), 0.0
         done, open_lanes = 0.0, _GROUP
         while open_lanes:
             open_lanes = _sweep(work, start, done)

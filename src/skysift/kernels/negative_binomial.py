@@ -145,7 +145,7 @@ def _few_counts(n: Floats, mean: Floats, sigma: Floats, size: int, out: Floats, 
         y = 1.0 / (1.0 + theta)
         sums.first[i], sums.growth[i] = sums.first[i] * y, theta * y
         sums.term[i], sums.below[i] = 1.0, 0.0
-        most = max(most, np.int32(sums.n[i]))
+        most = max(most, int(np.int32(sums.n[i])))
     for done in range(0, most, _SWEEP):
         for i in range(padded):
             term, below = sums.term[i], sums.below[i]

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 import xarray as xr
 
+from skysift.analysis.trials import pixel_sigma
 from skysift.cube.contents import open_cube
 from skysift.cube.selection import Cube
 from skysift.engine.cube_passes import BlockData, CubePass, cube_grid
@@ -18,8 +19,8 @@ from skysift.engine.passes import BlockOutput, Summary, leaves_of
 from skysift.engine.runners import Runner
 from skysift.errors import InputError, NotFoundError, SkysiftError
 from skysift.kernels.false_rate import rejection_chance
-from skysift.kernels.pixels import BadPixel, Pixels
-from skysift.kernels.poisson import log_tail
+from skysift.kernels.negative_binomial import uncertain_log_tail
+from skysift.kernels.pixels import BadPixel, ModelSigma, Pixels
 from skysift.kernels.types import Floats
 from skysift.report.labels import span_title
 from skysift.report.pictures import MOST_PANELS, cube_of, has_model, is_cube
@@ -28,12 +29,14 @@ from skysift.store.checksum import digest
 from skysift.store.locations import folder_at
 from skysift.store.versions import successor
 
-TESTS = ("scan", "multiscale", "ts-map")  # the commands whose results have a calibration
+TESTS = ("scan", "ps-map", "multiscale", "ts-map")  # the commands whose results have a calibration
 CUTS = 10 ** -np.arange(1, 8.01, 0.25)  # on p, the smaller tail
 MOST_TESTED = 16_000_000
 MOST_READ = 400_000_000
 _BULK, _TAIL = 0, 16  # the cuts at 0.1 and 1e-5
 _DROPPED_BITS = 14  # of a float32, so that means within 0.2% share a bin
+_MEAN_BITS = 31 - _DROPPED_BITS
+_DROPPED_ERROR_BITS = 20  # and relative uncertainties within 12%
 
 
 @dataclass(frozen=True)
@@ -43,6 +46,7 @@ class Calibration:
     expected: Floats
     tested: int
     sampled: bool
+    uncertain: bool  # whether the law is the negative binomial
 
     def verdict(self) -> str:
         if not self.tested:
@@ -92,15 +96,19 @@ class _Tally(CubePass):
             edges = np.linspace(0, size, math.ceil(size * self.share) + 1).astype(np.int64)
             picked = np.random.default_rng([self.seed, *self._column(block)]).integers(edges[:-1], edges[1:])
         total: Summary = {}
+        sigma = pixel_sigma(data)
         for band in range(bands.start, bands.stop):
             own = tuple(band - bands.start if dim == "energy" else slice(None) for dim in self.grid.dims)
             sample = Pixels(*(v if v is None else v[own].reshape(-1)[picked] for v in data.pixels))  # type: ignore[arg-type]
+            errors = sigma
+            if sigma is not None and sigma.values is not None:
+                errors = ModelSigma(sigma.values[own].reshape(-1)[picked], sigma.share)
             try:
-                log_p = log_tail(sample)
+                log_p = uncertain_log_tail(sample, errors)
             except BadPixel:
-                log_tail(data.pixels)  # which raises with the pixel's place in the block
+                uncertain_log_tail(data.pixels, sigma)  # which raises with the pixel's place in the block
                 raise
-            self.merge(total, {str(band // self.group): _tallied(log_p, sample.model)})
+            self.merge(total, {str(band // self.group): _tallied(log_p, sample.model, errors)})
         return total
 
     def merge(self, total: Summary, part: Summary) -> Summary:
@@ -112,43 +120,60 @@ class _Tally(CubePass):
         return total
 
 
-def _tallied(log_p: Floats, model: Any) -> tuple[Floats, Floats]:
-    """The number below each cut, and for the model's bins their keys, pixels and sums."""
+def _tallied(log_p: Floats, model: Any, sigma: ModelSigma | None) -> tuple[Floats, Floats]:
+    """The number below each cut, and for the model's bins their keys, pixels, sums and sums of errors."""
     observed = np.searchsorted(np.sort(log_p[log_p < math.log(CUTS[0])]), np.log(CUTS)).astype(float)
-    means = np.abs(model[log_p == log_p].clip(0), dtype=np.float64)
-    keys = means.astype(np.float32).view(np.int32) >> _DROPPED_BITS
-    return observed, _pooled((keys, None, means))
+    used = log_p == log_p
+    means = np.abs(model[used].clip(0), dtype=np.float64)
+    keys, errors = means.astype(np.float32).view(np.int32) >> _DROPPED_BITS, np.zeros(means.shape)
+    if sigma is not None:
+        errors = sigma.in_counts(model)[used]
+        relative = (errors / means.clip(1e-30)).clip(1e-6, 1e6).astype(np.float32)
+        keys |= relative.view(np.int32) >> _DROPPED_ERROR_BITS << _MEAN_BITS
+    return observed, _pooled((keys, None, means, errors))
 
 
 def _pooled(bins: Any) -> Floats:
+    """Add up the rows after the first, which holds the keys."""
     keys = np.asarray(bins[0], np.int64)
-    least = keys.min() if keys.size else 0
-    pixels, sums = (np.bincount(keys - least, weights) for weights in bins[1:])
-    filled = np.flatnonzero(pixels)
-    return np.array([filled + least, pixels[filled], sums[filled]], float)
+    if keys.size and np.ptp(keys) < 1 << 22:  # which spares a sort
+        known, places = np.arange(keys.min(), keys.max() + 1), keys - keys.min()
+    else:
+        known, places = np.unique(keys, return_inverse=True)
+    sums = np.array([known, *(np.bincount(places, weights) for weights in bins[1:])], float)
+    return sums[:, sums[1] > 0]
 
 
 def calibrate(
-    dataset: xr.Dataset, bands: Any = None, sum_bands: bool = False, sum_time: bool = False, seed: int = 0
+    dataset: xr.Dataset,
+    bands: Any = None,
+    sum_bands: bool = False,
+    sum_time: bool = False,
+    uncertainty: float = 0.0,
+    seed: int = 0,
 ) -> Calibration:
     """Counts are whole numbers, so a true model gives far fewer small p than a uniform law would.
 
-    The expected number is the sum of each pixel's exact chance, taken at the mean model of its bin.
+    The expected number is the sum of each pixel's exact chance, taken at the mean model and
+    uncertainty of its bin.
     """
     if not has_model(dataset):
         raise InputError("The cube has no model, so it has no p-values. Add one with `skysift background`.")
-    cube = cube_of(dataset, bands, sum_bands, sum_time)
+    cube = cube_of(dataset, bands, sum_bands, sum_time, uncertainty)
     count = cube.sizes.get("energy", 1)
     tally = _sampling(cube, -(-count // MOST_PANELS), seed)
     total = Runner("calibration").summary(tally)
     observed, bins = zip(*(total[str(i)] for i in range(len(total))), strict=True)
-    keys, pixels, sums = _pooled(np.hstack(bins))
-    chances = np.array([rejection_chance(sums / pixels, math.log(cut)) for cut in CUTS])
+    keys, pixels, sums, errors = _pooled(np.hstack(bins))
+    sigma = errors / pixels if "uncertainty" in cube.arrays else None
+    chances = np.array([rejection_chance(sums / pixels, math.log(cut), sigma) for cut in CUTS])
     expected = [chances[:, np.searchsorted(keys, own[0])] @ own[1] for own in bins]
     spans = [range(count)[i : i + tally.group] for i in range(0, count, tally.group)]
     titles = [span_title(cube.coords, "energy", span if "energy" in cube.sizes else None) for span in spans]
     sampled = tally.share < 1 or tally.chosen is not None
-    return Calibration(titles, np.array(observed), np.array(expected), int(pixels.sum()), sampled)
+    return Calibration(
+        titles, np.array(observed), np.array(expected), int(pixels.sum()), sampled, sigma is not None
+    )
 
 
 def _sampling(cube: Cube, group: int, seed: int) -> _Tally:
@@ -164,7 +189,7 @@ def _sampling(cube: Cube, group: int, seed: int) -> _Tally:
 
 @dataclass(frozen=True)
 class Origin:
-    """The cube that a result was made from, and the bands and sums that were taken of it."""
+    """The cube that a result was made from, and the bands, sums and uncertainty that were taken of it."""
 
     cube: xr.Dataset
     options: dict[str, Any]
@@ -180,14 +205,15 @@ def origin_of(result: xr.Dataset) -> Origin:
         )
     made = json.loads(result.attrs.get("skysift_options", "{}"))
     options = {"bands": made.get("bands"), **{key: bool(made.get(key)) for key in ("sum_bands", "sum_time")}}
+    options["uncertainty"] = made.get("uncertainty") or 0.0
     with contextlib.suppress(SkysiftError, OSError):  # the recorded path then decides
         newest = successor(folder_at(paths[0]))
-        if newest and _identity(cube := _open(newest.path), options) == recorded.get("identity"):
+        if newest and recorded.get("identity") in _identities(cube := _open(newest.path), options):
             return Origin(cube, options, changed=False)
     cube = _open(paths[0])
     # Other results record only the arrays that they read.
     comparable = result.attrs.get("skysift_command") in TESTS
-    return Origin(cube, options, comparable and _identity(cube, options) != recorded.get("identity"))
+    return Origin(cube, options, comparable and recorded.get("identity") not in _identities(cube, options))
 
 
 def _open(path: str) -> xr.Dataset:
@@ -201,6 +227,10 @@ def _open(path: str) -> xr.Dataset:
     return cube
 
 
-def _identity(cube: xr.Dataset, options: dict[str, Any]) -> str:
-    """As a result records it. Versions of a product that hold the same values have the same."""
-    return digest([leaf.identity() for leaf in leaves_of(cube_of(cube, **options).arrays.values())])
+def _identities(cube: xr.Dataset, options: dict[str, Any]) -> list[str]:
+    """As a result records it, with the uncertainty or without. Versions of equal values have the same."""
+    selections = (
+        cube_of(cube, **options),
+        cube_of(cube, options["bands"], options["sum_bands"], options["sum_time"]),
+    )
+    return [digest([leaf.identity() for leaf in leaves_of(read.arrays.values())]) for read in selections]

@@ -6,7 +6,8 @@ from skysift.report.pictures import has_model
 from skysift.report.products import Product
 from skysift.wording import some
 
-_ORDER = ("scan", "detect", "multiscale", "ts-map", "fit")
+_ORDER = ("scan", "ps-map", "detect", "multiscale", "ts-map", "fit")
+_EXACT = "It takes the model as exact."
 
 
 def findings(products: list[Product]) -> list[str]:
@@ -40,9 +41,12 @@ def _finding(product: Product) -> str | None:
         return "Every pixel is masked, so nothing was tested."
     if product.command == "scan":
         return _scan(summary)
+    if product.command == "ps-map":
+        return _ps_map(summary)
     if product.command == "multiscale":
         chance = f"a true model gives at most {_chance(summary['tested'] * summary['alpha'])} on average"
-        return f"The multiscale test kept {some(summary['kept'], 'coefficient')} as structure; {chance}."
+        kept = some(summary["kept"], "coefficient")
+        return f"The multiscale test kept {kept} as structure; {chance}. {_EXACT}"
     if product.command == "ts-map":
         return (
             f"The TS map peaks at {summary['peak']['ts']:,.1f}, and is above 25 in "
@@ -60,8 +64,10 @@ def _finding(product: Product) -> str | None:
 def _scan(summary: dict[str, Any]) -> str:
     tests = some(summary["tested"], "aperture" if summary.get("radius") else "pixel")
     cut = f"p < {summary['p_cut']:.2g}"
+    if summary.get("model_taken_as") == "uncertain":
+        cut += ", allowing for its uncertainty"
     if not summary["rejected"]:
-        but = ", but the totals of counts and model differ grossly" * bool(summary.get("warnings"))
+        but = ", but the totals of counts and model differ grossly" if summary.get("warnings") else ""
         return f"None of {tests} rejects the model at {cut}{but}."
     if "expected_false" in summary:
         chance = f"about {_chance(summary['expected_false'])}"
@@ -70,6 +76,14 @@ def _scan(summary: dict[str, Any]) -> str:
     return (
         f"The counts reject the model in {summary['rejected']:,} of {tests} at {cut} ({summary['excess']:,} "
         f"in excess, {summary['deficit']:,} in deficit), where chance gives {chance} on average."
+    )
+
+
+def _ps_map(summary: dict[str, Any]) -> str:
+    return (
+        f"The PS map rejects the model in {summary['rejected']:,} of {some(summary['tested'], 'pixel')} at "
+        f"p < {summary['p_cut']:.2g} ({summary['excess']:,} in excess, {summary['deficit']:,} in deficit), "
+        f"where chance gives about {_chance(summary['p_cut'] * summary['tested'])} at most. {_EXACT}"
     )
 
 

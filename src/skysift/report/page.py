@@ -108,9 +108,10 @@ def _calibration(cube: xr.Dataset, options: dict[str, Any], remark: str) -> dict
     calibration_plot.draw_calibration(calibration, *calibration_plot.calibration_axes(figure))
     figure.savefig(file, format="png", dpi=150, metadata={"Software": None})
     basis = f"{'a seeded sample of' if calibration.sampled else 'all'} {calibration.tested:,} unmasked pixels"
+    law = ", allowing for the model's uncertainty" if calibration.uncertain else ""
     return {
         "text": calibration.verdict(),
-        "basis": f"From {basis}, each tested alone.{remark}",
+        "basis": f"From {basis}, each tested alone{law}.{remark}",
         "image": data_uri("image/png", file.getvalue()),
     }
 

@@ -38,7 +38,7 @@ _OF_A_RESULT: dict[str, tuple[Kind, str]] = {
     "residual": ("signed", "significant counts − model, per pixel"),
 }
 _SIGNED = ("residual", "skewness", "excess_", "covariance", "correlation")
-_AMOUNTS = ("total", "amplitude", "flux", "exposure", schema.COMPONENT)
+_AMOUNTS = ("total", "amplitude", "flux", "exposure", "uncertainty", schema.COMPONENT)
 
 
 @dataclass(frozen=True)
@@ -79,12 +79,16 @@ def source_of(dataset: xr.Dataset) -> Contents:
     return dataclasses.replace(source, label=dataset.encoding.get("source", source.label))
 
 
-def cube_of(dataset: xr.Dataset, bands: Any, sum_bands: bool, sum_time: bool) -> Cube:
+def cube_of(
+    dataset: xr.Dataset, bands: Any, sum_bands: bool, sum_time: bool, uncertainty: float | None = None
+) -> Cube:
     """Checked pixels. A model that lacks the bands or the epochs is taken for their total."""
     models = _models(dataset)
     lacks = {dim: any(dim not in model.dims for model in models) for dim in schema.LEADING}
     sums = sum_bands or lacks["energy"], sum_time or lacks["time"]
-    return summed_by_dask(select(source_of(dataset), bands, *sums, needs_model=bool(models)))
+    return summed_by_dask(
+        select(source_of(dataset), bands, *sums, uncertainty=uncertainty, needs_model=bool(models))
+    )
 
 
 @dataclass(frozen=True)

@@ -9,7 +9,7 @@ import xarray as xr
 from astropy.visualization.wcsaxes import WCSAxes
 from matplotlib.figure import Figure
 
-from skysift.config.options import Bands, Option, SumBands, SumTime, checked, flag, number, whole
+from skysift.config.options import Bands, Option, SumBands, SumTime, Uncertainty, checked, flag, number, whole
 from skysift.errors import OptionError
 from skysift.formats.tables.catalogues import as_table
 from skysift.report import calibration_plot, panels
@@ -33,6 +33,7 @@ def plot(
     bands: Bands = None,
     sum_bands: SumBands = False,
     sum_time: SumTime = False,
+    uncertainty: Uncertainty = 0.0,
     smooth: Annotated[Any, Option("The σ of a Gaussian: 0.2deg or 2px.", length)] = None,
     limit: Annotated[
         float | None, Option("The end of the colour scale.", number("above 0", lambda v: 0 < v < math.inf))
@@ -47,8 +48,8 @@ def plot(
     Parameters
     ----------
     variable
-        What to show. By default the significance of a scan, √TS, the residual of a multiscale test, every
-        moment, or a cube's "counts", "model" and "difference". A cube also has "deviation", in σ.
+        What to show. By default the significance of a scan or PS map, √TS, the residual of a multiscale
+        test, every moment, or a cube's "counts", "model" and "difference". A cube also has "deviation", in σ.
         "calibration" compares the numbers of small p-values with those of a true model.
     ax
         Axes to draw on, one for each panel. On WCSAxes the map takes their projection.
@@ -64,7 +65,12 @@ def plot(
     """
     names = [variable] if isinstance(variable, str) else list(variable or usual_names(dataset))
     if names == ["calibration"]:
-        return _calibration(dataset, ax, {"bands": bands, "sum_bands": sum_bands, "sum_time": sum_time})
+        options = {"bands": bands, "sum_bands": sum_bands, "sum_time": sum_time, "uncertainty": uncertainty}
+        return _calibration(dataset, ax, options)
+    if uncertainty:
+        raise OptionError(
+            "Only the calibration plot takes `uncertainty`. For a map, plot a scan that used it."
+        )
     if _are_curves(dataset, names, along):
         return _curves([dataset[name] for name in names], ax, along)
     subject = Subject.of(dataset, names, bands, sum_bands, sum_time)

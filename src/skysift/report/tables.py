@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+import xarray as xr
 
 from skysift.report.labels import span_title
 from skysift.report.products import Product
@@ -59,16 +60,19 @@ def _listing(
 
 
 def band_tables(product: Product) -> list[Listing]:
-    """A scan by band and by epoch, or a multiscale test by level."""
+    """A scan or a PS map by band and by epoch, or a multiscale test by level."""
     summary = product.summary
     if product.command == "multiscale" and summary:
         rows = [(Cell(str(row["level"]), row["level"]), row) for row in summary["levels"]]
         rows.append((Cell("smooth", len(rows) + 1), summary["smooth"]))
         return [_listing(product.name, ("level", "scale_pixels", "scale_deg", "tested", "kept"), rows)]
-    if product.command != "scan" or not summary:
+    if product.command not in ("scan", "ps-map") or not summary:
         return []
-    columns = [*(name for name in _TALLIES if name in summary), "counts_total", "model_total"]
+    columns = [name for name in _TALLIES if name in summary]
     coords = product.data.coords.to_dataset()
+    if product.command == "ps-map":
+        return _ps_tables(product, columns, coords)
+    columns += ["counts_total", "model_total"]
     tables: list[Listing] = []
     for dim, word in reversed(SINGULAR.items()):
         rows = [
@@ -78,6 +82,28 @@ def band_tables(product: Product) -> list[Listing]:
         if rows or (dim == "time" and not tables):
             tables.append(_listing(product.name, [word if rows else "band", *columns], rows, summary))
     return tables
+
+
+def _ps_tables(product: Product, tallies: list[str], coords: xr.Dataset) -> list[Listing]:
+    """Its bands are tested together, so they have only their radii and totals."""
+    summary = product.summary
+    epochs = [
+        (Cell(span_title(coords, "time", range(i, i + 1)), i), row) for i, row in enumerate(summary["epochs"])
+    ]
+    bands = [(Cell(_band_title(row), row["band"]), row) for row in summary["bands"]]
+    return [
+        _listing(product.name, ["epoch" if epochs else "", *tallies], epochs, summary),
+        _listing(product.name, ["band", "radius", "counts_total", "model_total"], bands, summary),
+    ]
+
+
+def _band_title(row: Mapping[str, Any]) -> str:
+    edges = {
+        name: xr.Variable((), row[name], {"units": row.get("energy_units", "")})
+        for name in ("energy_min", "energy_max")
+        if row.get(name) is not None
+    }
+    return span_title(xr.Dataset(coords=edges), "energy", None) or f"band {row['band']}"
 
 
 def fit_table(product: Product) -> str:

@@ -46,7 +46,8 @@ def viewer_of(products: list[Product]) -> Viewer:
     viewer = Viewer(cutouts={table: {} for table in tables})
     subjects = {}
     for product in sorted(
-        (p for p in products if not p.is_table), key=lambda p: (p.is_cube, p.command != "scan")
+        (p for p in products if not p.is_table),
+        key=lambda p: (p.is_cube, p.command not in ("scan", "ps-map")),
     ):
         if (subject := Subject.of(product.data)).plane:
             subjects[product] = subject
