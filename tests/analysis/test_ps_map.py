@@ -144,7 +144,7 @@ def test_the_command_and_its_report(cli, tmp_path):
 
 def test_the_galactic_centre_shows_the_sources_of_gtpsmap(data):
     """fermipy 1.4.3 gave these peaks above 5σ, as y, x and PS, in two square halves of the map."""
-    saturated = [(58, 50), (98, 198)]
+    saturated = [(58, 50), (98, 198)]  # somewhere on a plateau below 70
     theirs = [
         (19, 194, 9.78),
         (83, 215, 6.76),
@@ -169,7 +169,7 @@ def test_the_galactic_centre_shows_the_sources_of_gtpsmap(data):
     peaks = (values == maximum_filter(values, 11)) & (values > 6.24)
     assert peaks.sum() == len(theirs) + len(saturated)
     assert all(peaks[y, x] and values[y, x] == pytest.approx(ps, rel=0.07) for y, x, ps in theirs)
-    assert all(values[y, x] > 60 for y, x in saturated)
+    assert all(values[y - 3 : y + 4, x - 3 : x + 4].max() > 100 for y, x in saturated)
 
 
 def test_a_psf_table_gives_each_band_its_radius(data):
