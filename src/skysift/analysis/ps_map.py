@@ -90,11 +90,16 @@ def ps_map(
 
     def in_cores(spread: PointSpread) -> Pass:
         each = (spread.chosen(weights[None]) for weights in np.eye(len(spread)))
-        return _ps_test(selected, [band.containment(_CONTAINMENT) for band in each], alpha)
+        return _ps_test(selected, [_rounded(band.containment(_CONTAINMENT)) for band in each], alpha)
 
     spread = cube_psf(selected, psf, 2.0)
     passes = with_psf(selected, spread, in_cores)
     return MapPlan(selected, passes, result_coords=coords, options={"psf": spread.as_option()})
+
+
+def _rounded(radius: Length) -> Length:
+    """So that the radius in the summary, given as `radius`, makes the same map."""
+    return Length(float(f"{radius.value:.4g}"), radius.in_pixels)
 
 
 def _ps_test(cube: Cube, radii: list[Length], alpha: float) -> Pass:
