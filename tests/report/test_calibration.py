@@ -66,6 +66,7 @@ def test_a_sample_is_seeded_and_covers_every_band(tmp_path, monkeypatch, small_b
 def test_a_ts_map_knows_whether_its_cube_has_been_written_again(tmp_path, options):
     cube = make_cube()
     cube["exposure"] = xr.ones_like(cube.model)
+    cube["uncertainty"], cube["psf_scale"] = cube.model / 10, xr.ones_like(cube.model[0])
     path = save(cube, tmp_path / "c.zarr")
     result = skysift.ts_map(path, psf="gaussian:1px", output=tmp_path / "r.zarr", **options)
     assert not origin_of(result).changed

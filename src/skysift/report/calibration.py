@@ -228,9 +228,12 @@ def _open(path: str) -> xr.Dataset:
 
 
 def _identities(cube: xr.Dataset, options: dict[str, Any]) -> list[str]:
-    """As a result records it, with the uncertainty or without. Versions of equal values have the same."""
-    selections = (
-        cube_of(cube, **options),
-        cube_of(cube, options["bands"], options["sum_bands"], options["sum_time"]),
-    )
-    return [digest([leaf.identity() for leaf in leaves_of(read.arrays.values())]) for read in selections]
+    """As a result records it: some also read the uncertainty, and those with a PSF its scale.
+
+    Versions of a product that hold the same values have the same.
+    """
+    uncertain = cube_of(cube, **options)
+    exact = cube_of(cube, options["bands"], options["sum_bands"], options["sum_time"])
+    scale = [array for name, array in uncertain.contents.arrays.items() if name == "psf_scale"]
+    readings = [exact.arrays.values(), uncertain.arrays.values(), [*uncertain.arrays.values(), *scale]]
+    return [digest([leaf.identity() for leaf in leaves_of(arrays)]) for arrays in readings]
