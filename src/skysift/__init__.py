@@ -18,11 +18,13 @@ if TYPE_CHECKING:
     from skysift.analysis.likelihood import nll as nll
     from skysift.analysis.moments import moments as moments
     from skysift.analysis.multiscale import multiscale as multiscale
+    from skysift.analysis.ps_map import ps_map as ps_map
     from skysift.analysis.scan import scan as scan
     from skysift.analysis.simulation import simulate as simulate
     from skysift.analysis.sources.detect import detect as detect
     from skysift.analysis.sources.ts_map import ts_map as ts_map
     from skysift.analysis.tails import log_pvalue as log_pvalue
+    from skysift.analysis.tails import onoff_log_pvalue as onoff_log_pvalue
     from skysift.analysis.tails import pvalue as pvalue
     from skysift.analysis.tails import skellam_log_pvalue as skellam_log_pvalue
     from skysift.analysis.tails import threshold as threshold
@@ -51,7 +53,9 @@ _HOMES = {
     "moments": "analysis.moments",
     "multiscale": "analysis.multiscale",
     "nll": "analysis.likelihood",
+    "onoff_log_pvalue": "analysis.tails",
     "open_cube": "cube.contents",
+    "ps_map": "analysis.ps_map",
     "pvalue": "analysis.tails",
     "read_fits": "formats.maps.ingest",
     "run_workflow": "workflow.running",

@@ -31,6 +31,7 @@ class Accessor:
         self._dataset = dataset
 
     scan = _Method("skysift:scan")
+    ps_map = _Method("skysift:ps_map")
     multiscale = _Method("skysift:multiscale")
     ts_map = _Method("skysift:ts_map")
     detect = _Method("skysift:detect")

@@ -133,6 +133,8 @@ def bad_value(label: str, variable: str, place: Mapping[str, int], value: float)
             "counts are whole numbers from 0 up. A rate, a smoothed map or a background-subtracted one is "
             "not a count: use the raw counts"
         )
+    elif variable == "uncertainty":
+        rule = "the model's 1σ error is finite and not negative. Mend it"
     else:
         rule = (
             f"expected counts are finite and not negative (down to {MODEL_NOISE:g} is read as 0). Mend the "

@@ -15,7 +15,7 @@ from skysift import schema
 from skysift.config.options import Bands
 from skysift.cube.arrays import GATES, Broadcast, ModelError, Scalar, Usable, on_bands
 from skysift.cube.contents import Contents, CubeLike, check_structure, missing_variable
-from skysift.kernels.pixels import BadPixel, Pixels
+from skysift.kernels.pixels import MODEL_NOISE, BadPixel, Pixels
 from skysift.kernels.types import Floats
 from skysift.schema import Region, extent, place_in
 from skysift.sky.windows import Window
@@ -202,6 +202,28 @@ class Cube:
             if name in self.arrays:
                 allowed = gate(self.read(name, region, cache))
                 use = allowed if use is None else use & allowed
+        return self._with_uncertainty(use, region, cache)
+
+    def _with_uncertainty(
+        self, use: NDArray[np.bool_] | None, region: Region, cache: Cache
+    ) -> NDArray[np.bool_] | None:
+        """A blank uncertainty masks its pixel, since 0 would claim an exact model."""
+        error = self.arrays.get("uncertainty")
+        if (own := error.own if isinstance(error, ModelError) else error) is None:
+            return use
+        sigma = own.aligned(region, tuple(region), cache)
+        # As bits, a negative or blank float lies above infinity, so one quick trip clears most blocks.
+        bits = f"u{sigma.itemsize}"
+        if sigma.dtype in ("f4", "f8") and sigma.view(bits).max() < np.array(np.inf, sigma.dtype).view(bits):
+            return use
+        sigma = np.broadcast_to(sigma, extent(region))
+        use = (sigma == sigma) if use is None else use & (sigma == sigma)
+        if (bad := use & ((sigma < MODEL_NOISE) | (sigma == np.inf))).any():
+            bad &= ~np.isnan(self.read("counts", region, cache)) & ~np.isnan(
+                self.read("model", region, cache)
+            )
+            for index in map(tuple, np.argwhere(bad)[:1].tolist()):
+                raise BadPixel("uncertainty", index, float(sigma[index]))
         return use
 
 

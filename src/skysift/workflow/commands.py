@@ -31,6 +31,9 @@ COMMANDS = {
         reads=None,
     ),
     "scan": Command("skysift:scan", "Test each pixel's counts against the model.", "scan", makes="maps"),
+    "ps-map": Command(
+        "skysift:ps_map", "Test all bands together, with no assumed spectrum.", "ps_map", makes="maps"
+    ),
     "multiscale": Command("skysift:multiscale", "Find structure at every scale.", "multiscale", makes="maps"),
     "ts-map": Command("skysift:ts_map", "Fit a point source at every pixel.", makes="maps"),
     "detect": Command(
