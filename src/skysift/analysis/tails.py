@@ -1,18 +1,20 @@
-"""The exact Poisson test of single values, for scalars, NumPy, Dask and DataArray alike."""
+"""Exact tests of single values, for scalars, NumPy, Dask and DataArray alike."""
 
 import functools
-from typing import TYPE_CHECKING, Any, Union
+from collections.abc import Callable, Iterable
+from typing import TYPE_CHECKING, Any, Union, get_args
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from skysift.analysis.elementwise import elementwise, offset, refusing
-from skysift.config.options import Alpha, checked
+from skysift.config.options import Alpha, Uncertainty, checked, parsed
 from skysift.errors import InputError
 from skysift.kernels import skellam
+from skysift.kernels.binomial import signed_binomial_tails
+from skysift.kernels.negative_binomial import uncertain_log_tail
 from skysift.kernels.pixel_test import log_cut
-from skysift.kernels.pixels import MODEL_NOISE, Pixels
-from skysift.kernels.poisson import log_tail
+from skysift.kernels.pixels import MODEL_NOISE, ModelSigma, Pixels
 from skysift.kernels.types import Floats
 from skysift.wording import at_place
 
@@ -23,11 +25,12 @@ if TYPE_CHECKING:
 Values = Union[np.float64, Floats, "Array", "DataArray"]  # of the kind that the arguments are
 
 
-def log_pvalue(n: ArrayLike, lam: ArrayLike) -> Values:
+def log_pvalue(n: ArrayLike, lam: ArrayLike, uncertainty: ArrayLike | str | None = None) -> Values:
     """Return ln min(P(N ≤ n), P(N ≥ n)) for N ~ Poisson(lam), in float64.
 
-    The error is below 1e-10·max(1, |ln p|), and the result is finite however far out n lies.
-    Counts on a zero mean give -inf, and NaN gives NaN. The arguments broadcast.
+    With an uncertainty σ, N is negative binomial, with mean lam and variance lam + σ². The error is below
+    1e-9·max(1, |ln p|), and the result is finite however far out n lies. Counts on a zero mean give -inf,
+    and NaN gives NaN. The arguments broadcast.
 
     Parameters
     ----------
@@ -35,21 +38,39 @@ def log_pvalue(n: ArrayLike, lam: ArrayLike) -> Values:
         The counts: whole numbers from 0 up.
     lam
         The model's expected counts.
+    uncertainty
+        The 1σ error of `lam`: numbers in counts, or a percentage of it such as "3%".
     """
-    return elementwise(_log_pvalue, n, lam)
+    return _tested(_log_pvalue, n, lam, uncertainty)
 
 
-def pvalue(n: ArrayLike, lam: ArrayLike) -> Values:
-    """Return min(P(N ≤ n), P(N ≥ n)) for N ~ Poisson(lam). Below 1e-308, use `log_pvalue`.
+def pvalue(n: ArrayLike, lam: ArrayLike, uncertainty: ArrayLike | str | None = None) -> Values:
+    """Return min(P(N ≤ n), P(N ≥ n)), by the law of `log_pvalue`. Below 1e-308, use that.
 
     Parameters
     ----------
-    n
-        The counts: whole numbers from 0 up.
-    lam
-        The model's expected counts.
+    n, lam
+        The observed and the expected counts.
+    uncertainty
+        The 1σ error of `lam`: numbers in counts, or a percentage of it such as "3%".
     """
-    return elementwise(_pvalue, n, lam)
+    return _tested(_pvalue, n, lam, uncertainty)
+
+
+def onoff_log_pvalue(n_on: ArrayLike, n_off: ArrayLike, alpha: ArrayLike) -> Values:
+    """Return ln of the smaller exact tail of n_on in Binomial(n_on + n_off, alpha/(1 + alpha)).
+
+    This is the test that the formula of Li and Ma (1983) approximates. Counts in the on region where
+    alpha is 0 give -inf, and NaN gives NaN. The arguments broadcast.
+
+    Parameters
+    ----------
+    n_on, n_off
+        The counts in the source region, and in a region with background alone.
+    alpha
+        The on region's exposure over the off region's.
+    """
+    return elementwise(_onoff, n_on, n_off, alpha)
 
 
 @checked
@@ -97,20 +118,46 @@ def _sigma(signed_logp: NDArray[Any], origin: dict[str, int]) -> NDArray[np.floa
     return np.asarray(np.copysign(deviate, signed_logp) + 0.0)
 
 
-def _log_pvalue(counts: NDArray[Any], model: NDArray[Any], origin: dict[str, int]) -> NDArray[np.float64]:
+def _tested(function: Callable[..., Floats], n: Any, lam: Any, uncertainty: Any) -> Values:
+    """`function` takes pixels, their uncertainty and their origin."""
+    if uncertainty is None or isinstance(uncertainty, str):
+        sigma = (
+            None if uncertainty is None else ModelSigma(None, parsed("uncertainty", _percent, uncertainty))
+        )
+        return elementwise(functools.partial(_with_share, function, sigma), n, lam)
+    return elementwise(functools.partial(_with_map, function), n, lam, uncertainty)
+
+
+def _percent(text: str) -> float:
+    if not text.strip().endswith("%"):
+        raise ValueError("numbers, in counts, or a percentage of the model such as '3%'")
+    return float(get_args(Uncertainty)[1].parse(text))
+
+
+def _with_share(function: Callable[..., Floats], sigma: ModelSigma | None, *arguments: Any) -> Floats:
+    counts, model, origin = arguments
+    return function(Pixels(counts, model), sigma, origin)
+
+
+def _with_map(function: Callable[..., Floats], *arguments: Any) -> Floats:
+    counts, model, sigma, origin = arguments
+    return function(Pixels(counts, model), ModelSigma(sigma), origin)
+
+
+def _log_pvalue(pixels: Pixels, sigma: ModelSigma | None, origin: dict[str, int]) -> Floats:
     with refusing(origin):
-        return log_tail(Pixels(counts, model))
+        return uncertain_log_tail(pixels, sigma)
 
 
-def _pvalue(counts: NDArray[Any], model: NDArray[Any], origin: dict[str, int]) -> NDArray[np.float64]:
-    log_p = _log_pvalue(counts, model, origin)
+def _pvalue(pixels: Pixels, sigma: ModelSigma | None, origin: dict[str, int]) -> Floats:
+    log_p = _log_pvalue(pixels, sigma, origin)
     return np.exp(log_p, out=log_p)
 
 
 def _threshold(
     counts: NDArray[Any], model: NDArray[Any], origin: dict[str, int], cut: float
 ) -> NDArray[np.float64]:
-    log_p = _log_pvalue(counts, model, origin)
+    log_p = _log_pvalue(Pixels(counts, model), None, origin)
     with np.errstate(invalid="ignore"):
         return np.where(log_p >= cut, 0.0, np.subtract(counts, np.maximum(model, 0), dtype=np.float64))
 
@@ -121,9 +168,24 @@ def _skellam(
     with np.errstate(invalid="ignore"):
         checks = [("k", k, "a whole number", (k != np.floor(k)) | (np.abs(k, dtype=np.float64) > 2.0**53))]
     checks += [("a mean", m, "from 0 to 1e15", (m < MODEL_NOISE) | (m > 1e15)) for m in (mean1, mean2)]
+    _refuse(checks, origin)
+    return skellam.log_tail(k, np.maximum(mean1, 0), np.maximum(mean2, 0))
+
+
+def _onoff(n_on: NDArray[Any], n_off: NDArray[Any], alpha: NDArray[Any], origin: dict[str, int]) -> Floats:
+    on, off, alpha = (np.asarray(values, np.float64) for values in (n_on, n_off, alpha))
+    checks = [
+        (name, n, "a whole number of counts from 0 to 1e15", (n < 0) | (n > 1e15) | (n != np.floor(n)))
+        for name, n in (("n_on", on), ("n_off", off))
+    ]
+    _refuse([*checks, ("alpha", alpha, "finite and not negative", (alpha < 0) | (alpha == np.inf))], origin)
+    return np.asarray(0.0 - np.abs(signed_binomial_tails(on, off, alpha)))
+
+
+def _refuse(checks: Iterable[tuple[str, NDArray[Any], str, Any]], origin: dict[str, int]) -> None:
+    """Each check is an argument's name, its values, its rule and where that is broken. NaN passes."""
     for name, values, rule, bad in checks:
         if (bad := bad & (values == values)).any():
             first = np.unravel_index(np.argmax(bad), bad.shape)
             place = at_place(offset(origin, first))
             raise InputError(f"{name} must be {rule}, but is {values[first]:g}{place}.")
-    return skellam.log_tail(k, np.maximum(mean1, 0), np.maximum(mean2, 0))

@@ -12,7 +12,7 @@ from matplotlib.colors import Colormap
 from matplotlib.figure import Figure
 from numpy.typing import NDArray
 
-from skysift.config.options import Bands, Option, SumBands, SumTime, checked, flag, number, whole
+from skysift.config.options import Bands, Option, SumBands, SumTime, Uncertainty, checked, flag, number, whole
 from skysift.errors import OptionError
 from skysift.formats.tables.catalogues import TableLike, as_table
 from skysift.report import calibration_plot, panels
@@ -36,6 +36,7 @@ def plot(
     bands: Bands = None,
     sum_bands: SumBands = False,
     sum_time: SumTime = False,
+    uncertainty: Uncertainty = 0.0,
     smooth: Annotated[
         LengthLike | None, Option("Smooth by a Gaussian of this σ: 0.2deg or 2px.", length)
     ] = None,
@@ -63,8 +64,8 @@ def plot(
     dataset
         A cube or a result.
     variable
-        What to show. By default the significance of a scan, √TS, the residual of a multiscale test, every
-        moment, or a cube's "counts", "model" and "difference". A cube also has "deviation", in σ.
+        What to show. By default the significance of a scan or PS map, √TS, the residual of a multiscale
+        test, every moment, or a cube's "counts", "model" and "difference". A cube also has "deviation", in σ.
         "calibration" compares the numbers of small p-values with those of a true model.
     ax
         Axes to draw on, one for each panel. On WCSAxes the map takes their projection.
@@ -77,7 +78,12 @@ def plot(
     """
     names = [variable] if isinstance(variable, str) else list(variable or usual_names(dataset))
     if names == ["calibration"]:
-        return _calibration(dataset, ax, {"bands": bands, "sum_bands": sum_bands, "sum_time": sum_time})
+        options = {"bands": bands, "sum_bands": sum_bands, "sum_time": sum_time, "uncertainty": uncertainty}
+        return _calibration(dataset, ax, options)
+    if uncertainty:
+        raise OptionError(
+            "Only the calibration plot takes `uncertainty`. For a map, plot a scan that used it."
+        )
     if _are_curves(dataset, names, along):
         return _curves([dataset[name] for name in names], ax, along)
     subject = Subject.of(dataset, names, bands, sum_bands, sum_time)
