@@ -122,7 +122,7 @@ def coords_digest(coords: xr.Dataset) -> str:
 def _digests(variable: xr.Variable) -> Iterator[str]:
     """Objects, such as intervals, are stored as their text, so that is what counts."""
     for _, values in _pieces(variable):
-        yield digest(values.astype(str).tolist() if values.dtype.hasobject else values)
+        yield digest(list(map(str, values.flat)) if values.dtype.hasobject else values)
 
 
 def _chunks(shape: tuple[int, ...]) -> tuple[int, ...]:
