@@ -35,6 +35,18 @@ class BadPixel(Exception):
         self.variable, self.index, self.value = variable, index, value
 
 
+class ModelSigma(NamedTuple):
+    """The model's 1σ error: a map in counts and a share of the model, which add in quadrature."""
+
+    values: NDArray[Any] | None
+    share: float = 0.0
+
+    def in_counts(self, model: NDArray[Any]) -> Floats:
+        """Both together, with 0 for a blank."""
+        own = 0.0 if self.values is None else np.fmax(self.values, 0, dtype=np.float64)
+        return np.sqrt(own**2 + (self.share * np.asarray(model, np.float64)) ** 2)
+
+
 class Pixels(NamedTuple):
     """Unchecked counts and model of one shape. NaN in either, or false in `use`, is masked."""
 
@@ -52,6 +64,16 @@ class Pixels(NamedTuple):
             if count >= 0 and count.is_integer():
                 raise BadPixel("model", index, float(self.model[index]))
             raise BadPixel("counts", index, count)
+
+    def run_uncertain(self, function: Any, sigma: ModelSigma, *args: Any) -> None:
+        """The same for a kernel that also loads the model's uncertainty."""
+        values = np.empty(0) if sigma.values is None else sigma.values
+        try:
+            self.run(function, (_column(values), float(sigma.share)), *args)
+        except BadPixel as bad:
+            if bad.variable == "model" and MODEL_NOISE <= bad.value < np.inf:
+                raise BadPixel("uncertainty", bad.index, float(values[bad.index])) from None
+            raise
 
     def cleaned(self) -> tuple[Floats, Floats, NDArray[np.bool_]]:
         """Checked float64 counts and model, 0 where masked, and true for the unmasked pixels."""
@@ -153,6 +175,34 @@ def load_tile(pixels: Any, start: int, size: int, n: Floats, mean: Floats) -> in
         n[i] = 0.0 if masked else count
         mean[i] = np.nan if masked else (expected if expected > 0.0 else 0.0)
     return start + first_bad if first_bad < size else -1
+
+
+@helper
+def load_uncertain_tile(
+    pixels: Any, uncertainty: Any, start: int, size: int, n: Floats, mean: Floats, sigma: Floats
+) -> int:
+    """The same, and fill `sigma`. NaN in it masks the pixel."""
+    column, share = uncertainty
+    bad = load_tile(pixels, start, size, n, mean)
+    if bad >= 0 or not column.raw.size:
+        for i in range(size):
+            sigma[i] = share * mean[i]
+        return bad
+    _load(column, start, size, sigma)
+    odd = 0
+    for group in range(0, size, _GROUP):
+        _fetch(column, start + TILE + group)
+        for i in range(group, min(group + _GROUP, size)):
+            odd |= int(not ((sigma[np.uint64(i)] >= 0.0) & (sigma[np.uint64(i)] < np.inf)))
+    for i in range(size if odd else 0):
+        masked = (sigma[i] != sigma[i]) | (mean[i] != mean[i])
+        if not (masked | ((sigma[i] >= MODEL_NOISE) & (sigma[i] < np.inf))):
+            return start + i
+        n[i], mean[i], sigma[i] = 0.0 if masked else n[i], np.nan if masked else mean[i], max(sigma[i], 0.0)
+    if share:
+        for i in range(size):
+            sigma[i] = np.sqrt(sigma[i] ** 2 + (share * mean[i]) ** 2)
+    return -1
 
 
 @kernel
