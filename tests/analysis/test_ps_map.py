@@ -90,10 +90,11 @@ def test_epochs_bands_and_the_summary(tmp_path, small_blocks):
     )
 
 
-def test_a_psf_gives_its_68_per_cent_radius():
+@pytest.mark.parametrize("sum_bands", [False, True])
+def test_a_psf_gives_its_68_per_cent_radius(sum_bands):
     cube, _ = sky_cube("field", leading=(2,))
 
-    rows = skysift.ps_map(cube, psf="gaussian:0.2deg").skysift.summary()["bands"]
+    rows = skysift.ps_map(cube, psf="gaussian:0.2deg", sum_bands=sum_bands).skysift.summary()["bands"]
 
     radii = [float(row["radius"].removesuffix("deg")) for row in rows]
     assert_allclose(radii, 0.2 * np.sqrt(-2 * np.log(0.32)), rtol=0.01)

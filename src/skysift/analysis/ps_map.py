@@ -21,14 +21,11 @@ from skysift.engine.targets import Output, analysis
 from skysift.errors import OptionError
 from skysift.formats.maps.psf import Psf
 from skysift.kernels.ps import signed_ps
-from skysift.models.spectra import cube_psf, with_psf
+from skysift.models.forward import containment_radii
 from skysift.schema import VARIABLES, Variable
 from skysift.sky.lengths import Length, LengthLike, length
-from skysift.sky.point_spread import PointSpread
 from skysift.sky.scales import in_degrees
 from skysift.wording import some
-
-_CONTAINMENT = 0.68
 
 
 def _radii(value: Any) -> list[Length]:
@@ -85,21 +82,21 @@ def ps_map(
     if "energy" in selected.sizes:  # the bands must be independent
         schema.check_disjoint(selected.label, coords, "energy")
         coords = schema.summed_coords(coords, ("energy",))
-    if psf is None:
-        return MapPlan(selected, [_ps_test(selected, _radii(radius), alpha)], result_coords=coords)
-
-    def in_cores(spread: PointSpread) -> Pass:
-        each = (spread.chosen(weights[None]) for weights in np.eye(len(spread)))
-        return _ps_test(selected, [_rounded(band.containment(_CONTAINMENT)) for band in each], alpha)
-
-    spread = cube_psf(selected, psf, 2.0)
-    passes = with_psf(selected, spread, in_cores)
-    return MapPlan(selected, passes, result_coords=coords, options={"psf": spread.as_option()})
+    radii = _radii(radius) if psf is None else _core_radii(selected, psf)
+    recorded = {} if psf is None else {"psf": f"68% within {','.join(map(str, radii))}"}
+    return MapPlan(selected, [_ps_test(selected, radii, alpha)], result_coords=coords, options=recorded)
 
 
-def _rounded(radius: Length) -> Length:
-    """So that the radius in the summary, given as `radius`, makes the same map."""
-    return Length(float(f"{radius.value:.4g}"), radius.in_pixels)
+def _core_radii(cube: Cube, psf: Psf) -> list[Length]:
+    """Each band's 68% radius, or for a sum of bands their mean by a source's photons.
+
+    They are rounded, so that the radii in the summary, given as `radius`, make the same map.
+    """
+    radii = containment_radii(cube, psf, 0.68)
+    sizes = [radius.value for radius in radii]
+    if "energy" in cube.summed:
+        sizes = [float(np.average(sizes, weights=cube.shares))]
+    return [Length(float(f"{size:.4g}"), radii[0].in_pixels) for size in sizes]
 
 
 def _ps_test(cube: Cube, radii: list[Length], alpha: float) -> Pass:
