@@ -1,5 +1,7 @@
 """The light of a source in each pixel, by plain oversampling with astropy and SciPy."""
 
+import itertools
+
 import astropy_healpix
 import numpy as np
 from astropy.coordinates import angular_separation
@@ -65,6 +67,6 @@ class Sphere:
         ends = np.append(0, np.geomspace(1e-5, 180, 30))
         rings = (
             quad(lambda r: 2 * np.pi * np.degrees(np.sin(np.radians(r))) * profile(r), *pair)[0]
-            for pair in zip(ends, ends[1:], strict=False)
+            for pair in itertools.pairwise(ends)
         )
         return (profile(apart) * self.areas).sum(axis=1).reshape(self.shape) / sum(rings)

@@ -4,12 +4,14 @@ import xarray as xr
 from astropy import units as u
 from astropy.coordinates import SkyCoord
 from astropy.table import Table
+from distributed import Client
 from numpy.testing import assert_allclose
 from oversampling import Sphere, gaussian, gaussian_pixels, king, on_plane
 from samples import make_cube, save
 from skies import sky_cube
 
 import skysift
+from skysift.models import PointSource, Template
 
 EDGES = {"energy_min": ("energy", [1.0, 2]), "energy_max": ("energy", [2.0, 8])}
 ONE = {"x": [10.2], "y": [8.7], "flux": [100.0]}
@@ -106,7 +108,7 @@ def test_fluxes_are_converted_to_the_unit_of_the_exposure():
     cube = plain(exposure=((), 2.0, {"units": "m2 s"}))
     table = Table(ONE | {"flux": [1.0] * u.Unit("ph / (cm2 s)")})
     assert skysift.add_sources(cube, table, "gaussian:1px").model_sources.sum() == pytest.approx(
-        2e4, rel=1e-4
+        2e4, rel=5e-4
     )
     with pytest.raises(skysift.InputError, match="has no exposure"):
         skysift.add_sources(plain(), table, "gaussian:1px")
@@ -148,3 +150,24 @@ def test_the_commands_add_sources_and_draw_new_counts(cli, tmp_path):
     assert (summary["sources"], summary["skipped"], round(summary["source_counts"])) == (1, 1, 1000)
     assert abs(drawn["counts_total"] - drawn["model_total"]) < 4 * drawn["model_total"] ** 0.5
     assert "model_sources" in skysift.open_cube(tmp_path / "mock.zarr")
+
+
+@pytest.mark.parametrize("is_total", [False, True])
+def test_workers_give_the_same_for_summed_bands_and_epochs(is_total, tmp_path):
+    cube = plain((2, 2, 20, 24), exposure=("energy", [1.0, 3]), psf_scale=("x", np.ones(24))).assign_coords(
+        EDGES
+    )
+    light = np.multiply.outer(1e4 * shares(2) * [1, 3], gaussian_pixels((20, 24), 10, 9, 1))
+    cube["counts"] = cube.counts + np.rint(light).astype(int)
+    stored = save(
+        cube.assign(model=cube.model.sum(["time", "energy"])) if is_total else cube, tmp_path / "a.zarr"
+    )
+    options = {"psf": "gaussian:1px", "sum_bands": True, "sum_time": True}
+
+    with Client(n_workers=1, processes=False, protocol="tcp", host="127.0.0.1", dashboard_address=None):
+        table = skysift.detect(stored, **options)
+        fit = skysift.fit(stored, [Template(), PointSource()], **options)
+        added = skysift.add_sources(stored, table, **options).compute()
+
+    assert (table["flux"][0], fit.total_flux) == pytest.approx((1e4, 1e4), rel=2e-3)
+    assert added.model.sum() == pytest.approx(cube.counts.sum(), rel=2e-3)

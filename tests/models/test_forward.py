@@ -384,3 +384,21 @@ def test_the_3fhl_catalogue_removes_the_sources_of_its_field(data):
     deficits = skysift.scan(added, radius="2px", sum_bands=True).signed_logp.values[pixels]
     assert points.sum() == 16 and deficits.min() > -2
     assert before.max() > 900 and np.median(before) > 25 and after.max() < 9
+
+
+def test_summed_bands_give_one_flux_in_fit_detect_and_the_stored_cube(data, tmp_path):
+    cube, _, _, psf = galactic_centre_sources(data)
+    cube = cube.isel(energy=slice(5), y=slice(40, 80), x=slice(32, 72))  # the pulsar J1809-2332
+
+    fit = skysift.fit(
+        cube, [Template(), PointSource("a")], psf=psf, sum_bands=True, output=tmp_path / "a.zarr"
+    )
+
+    stored = skysift.open_cube(tmp_path / "a.zarr")
+    again = stored[["counts", "exposure"]].assign(model=stored.model_model)
+    for table in (
+        skysift.detect(cube, psf=psf),
+        skysift.detect(cube, psf=psf, sum_bands=True),
+        skysift.detect(again, psf=psf),
+    ):
+        assert abs(table["flux"][0] - fit.total_flux) < 0.6 * fit.total_flux_error < 0.05 * fit.total_flux

@@ -37,19 +37,20 @@ class Mesh(NamedTuple):
 
 def make_mesh(
     vertices: Floats,
-    corners: NDArray[np.integer],
+    quads: NDArray[np.integer],
     order: Indices,
     on_sphere: bool,
     inside: Callable[[Indices], Floats] | None = None,
 ) -> Mesh:
-    """`inside` gives, for each of some pixels, the vertices of its parts as a square lattice."""
-    vertices, corners = np.ascontiguousarray(vertices, np.float64), np.ascontiguousarray(corners, np.uint32)
+    """`quads` are each pixel's corners. `inside` gives the lattices of some pixels' parts."""
+    vertices, corners = np.ascontiguousarray(vertices, np.float64), np.array(quads, np.uint32, order="C")
     parts = np.zeros(len(corners), np.int32)
     if inside is not None and (bent := np.flatnonzero(_are_bent(vertices, corners))).size:
         lattices = inside(bent)
         bent, lattices = bent[on_sky := np.isfinite(lattices).all(axis=(1, 2, 3))], lattices[on_sky]
         first = np.arange(lattices.size // 3).reshape(lattices.shape[:3])[:, :-1, :-1] + len(vertices)
         own = first.reshape(-1, 1) + np.array([0, 1, SPLIT + 1, SPLIT + 2])
+        corners[bent] = first[:, 0, :1] + SPLIT * np.array([0, 1, SPLIT + 1, SPLIT + 2])  # now all on the sky
         parts[bent] = len(corners) + SPLIT**2 * np.arange(len(bent))
         vertices, corners = (
             np.vstack([vertices, lattices.reshape(-1, 3)]),

@@ -26,7 +26,7 @@ _FAINTEST = 1e-140  # a smaller model counts as this, so that c² stays finite
 _SLOPE, _CURVATURE, _LIGHT, _USABLE, _COUNTS, _MODEL, _ERROR = range(7)
 
 
-class Planes(NamedTuple):
+class FitPlanes(NamedTuple):
     """What sources are fitted to, with 0 wherever a pixel is not usable.
 
     There is a plane of counts for each band, or one for their sum.
@@ -39,7 +39,7 @@ class Planes(NamedTuple):
 
 
 @kernel
-def list_counts(planes: Planes) -> Any:
+def list_counts(planes: FitPlanes) -> Any:
     """For each band of an image, the pixels with counts: their places, counts, and w·exposure/model.
 
     Also, for each place, how many of them come before it.
@@ -62,11 +62,11 @@ def list_counts(planes: Planes) -> Any:
 
 @kernel
 def fit_rows(
-    planes: Planes, listed: Any, stamps: Floats, levels: Floats, first: int, stop: int, out: Floats
+    planes: FitPlanes, listed: Any, stamps: Floats, levels: Floats, first: int, stop: int, out: Floats
 ) -> None:
     """Fit some rows of the targets, which are the middle of an image, into `out` (FITTED, y, x).
 
-    `stamps` are the PSF by level of width, band, row and column, and must fit in the image around each target.
+    `stamps` are the PSF by level of width, band, row and column. They fit in the image around each target.
     If there are several, a target takes a blend of the two on either side of its value in `levels`.
     """
     lit, uncertain, targets = planes.lit, planes.uncertain, out.shape[2]
@@ -131,7 +131,7 @@ def _blend(narrow: Floats, wide: Floats, share: float, spans: Indices, out: Floa
 
 @helper
 def _add_totals(
-    planes: Planes,
+    planes: FitPlanes,
     flat: Any,
     start: int,
     stamp: Floats,
@@ -223,9 +223,9 @@ def _gather(
 
 @kernel
 def fit_points(
-    planes: Planes, psf: PsfArrays, mesh: Mesh, points: Floats, scales: Floats, reach: float
+    planes: FitPlanes, psf: PsfArrays, mesh: Mesh, points: Floats, scales: Floats, reach: float
 ) -> Floats:
-    """The same at some points among the pixels of a mesh, where each source must be drawn anew. The planes are flat."""
+    """The same at some points of a mesh, where each source is drawn anew. The planes are by its pixels."""
     counts, model, lit, uncertain = planes
     (kinds, bands, room), is_mixed = lit.shape, len(counts) < lit.shape[1]
     out, sums, place = np.empty((4, len(points))), np.empty((7, 1)), np.zeros((3, 3))

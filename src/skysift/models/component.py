@@ -116,8 +116,8 @@ class ComponentBase(ABC):
             and not {"x", "y"} <= set(self.settings)
         ):
             raise InputError(
-                f"The PSF covers other pixels in each part of this map, so {self.name} needs a place. Give it "
-                "the parameters x and y, or fit a cutout."
+                f"The PSF covers other pixels in each part of this map, so {self.name} needs a place. "
+                "Give it the parameters x and y, or fit a cutout."
             )
         return self
 

@@ -38,8 +38,8 @@ def scale_map(cube: Cube) -> Array | None:
     array = cube.contents.arrays.get("psf_scale")
     if array is not None and (varying := [d for d in schema.LEADING if d in array.dims]):
         raise InputError(
-            f"{cube.label}: psf_scale has the dimension {varying[0]}, but it must be one map for all bands and "
-            f"epochs. Take its mean, as in cube.psf_scale.mean('{varying[0]}'), or analyse them one by one."
+            f"{cube.label}: psf_scale has the dimension {varying[0]}, but it must be one map for all bands "
+            f"and epochs. Take cube.psf_scale.mean('{varying[0]}'), or analyse them one by one."
         )
     return array
 

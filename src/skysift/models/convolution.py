@@ -8,7 +8,7 @@ import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 from scipy import fft
 
-from skysift.kernels.mesh import SPLIT, Mesh, find_pixels
+from skysift.kernels.mesh import Mesh, find_pixels
 from skysift.kernels.types import Floats, Indices
 from skysift.models.patch import Patch, PixelGrid
 from skysift.sky.psf import cubic_weights
@@ -70,11 +70,7 @@ def on_sky(
 
 def _nodes(mesh: Mesh, pixels: Indices, count: int) -> tuple[Floats, Floats]:
     """Points spread over each pixel, and the area that each stands for."""
-    corners, first = mesh.corners[pixels], mesh.parts[pixels, None]
-    outer = mesh.corners[
-        first + np.array([0, SPLIT - 1, SPLIT**2 - SPLIT, SPLIT**2 - 1]) * (first > 0), np.arange(4)
-    ]
-    p, q, r, s = np.moveaxis(mesh.vertices[np.where(first > 0, outer, corners)], 1, 0)[:, :, None]
+    p, q, r, s = np.moveaxis(mesh.vertices[mesh.corners[pixels]], 1, 0)[:, :, None]
     a, b, twist = (q - p + s - r) / 2, (r - p + s - q) / 2, s - r - q + p
     u, v = (nodes.reshape(-1, 1) for nodes in np.meshgrid(*[(np.arange(count) + 0.5) / count - 0.5] * 2))
     areas = np.linalg.norm(np.cross(a + v * twist, b + u * twist), axis=-1)

@@ -24,7 +24,7 @@ def band_exposure(cube: Cube) -> Array | None:
 
 
 def after_sums(cube: Cube, names: list[str]) -> dict[str, Array]:
-    """Those of some selected variables that a cube has, for a new cube. A sum leaves NaN where it is masked."""
+    """Some selected variables, if the cube has them, for a new cube. A sum is NaN where it is masked."""
     arrays = {name: cube.arrays[name] for name in names if name in cube.arrays}
     if not cube.summed:
         return arrays | ({"mask": Usable([arrays["mask"]])} if "mask" in arrays else {})
@@ -58,27 +58,20 @@ class _BandExposure(Derived):
     def __init__(self, cube: Cube, exposure: Array) -> None:
         sizes = {dim: size for dim, size in cube.all_sizes.items() if dim in cube.sizes or dim == "energy"}
         super().__init__(list(cube.arrays.values()), sizes, np.dtype(np.float64))
-        self._cube, self._arrays = cube, dict(cube.arrays, exposure=exposure)
-
-    def conversion(self) -> dict[str, Any]:
-        return {"cube": self._cube.settings()}
+        arrays, summed = {**cube.arrays, "exposure": exposure}, tuple(d for d in cube.summed if d != "energy")
+        # Where the model is a total, a pixel has all its bands or none.
+        self._total = cube if "energy" in cube.totalled else None
+        self._bands = cube.with_arrays(arrays | ({"model": arrays["counts"]} if self._total else {}), summed)
 
     def read(self, region: Region, cache: Cache) -> NDArray[Any]:
-        own, cube = dict(zip(self.dims, self.slices(region), strict=True)), self._cube
-        summed = tuple(dim for dim in cube.summed if dim != "energy")
-        if "energy" not in cube.totalled:
-            return _usable_exposure(cube.with_arrays(self._arrays, summed), own, cache)
-        # Where the model is a total, a pixel has all its bands or none.
-        flat = {dim: part for dim, part in own.items() if dim != "energy"}
-        with cube.refusing(flat):
-            used = np.expand_dims(cube.pixels(flat, cache).cleaned()[2], self.dims.index("energy"))
-        unmodelled = cube.with_arrays({**self._arrays, "model": cube.arrays["counts"]}, summed)
-        return _usable_exposure(unmodelled, own, cache) * used
+        own = dict(zip(self.dims, self.slices(region), strict=True))
+        exposure = self._bands.values("exposure", own, cache)
+        if self._total is not None:
+            flat = {dim: part for dim, part in own.items() if dim != "energy"}
+            return exposure * np.expand_dims(_used(self._total, flat, cache), self.dims.index("energy"))
+        return exposure if self._bands.summed else exposure * _used(self._bands, own, cache)
 
 
-def _usable_exposure(cube: Cube, region: Region, cache: Cache) -> NDArray[Any]:
-    exposure = cube.values("exposure", region, cache)
-    if cube.summed:
-        return exposure
+def _used(cube: Cube, region: Region, cache: Cache) -> NDArray[np.bool_]:
     with cube.refusing(region):
-        return exposure * cube.pixels(region, cache).cleaned()[2]
+        return cube.pixels(region, cache).cleaned()[2]

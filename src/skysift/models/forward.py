@@ -54,7 +54,7 @@ class ForwardModel:
             found.on_bands(cube.bands) if cube.bands else found, natural_chart(cube.geometry)
         )
         model = ForwardModel(chart, found, Spectrum.of(cube))
-        if not chart.on_sphere and found.containment(0.68).max() > WIDEST / 2:
+        if not chart.on_sphere and found.containment(0.05).max() > WIDEST / 10:
             raise InputError(
                 f"{found.label} would be wider than {WIDEST} pixels on this cube. Check its unit."
             )
@@ -153,8 +153,8 @@ def _placed(psf: AnyPsf, chart: Chart) -> tuple[Chart, AnyPsf]:
         return chart, psf.times(degrees or 1.0, False) if chart.on_sphere else psf
     if isinstance(geometry, ImageGeometry) and psf.degrees and degrees and psf.degrees > 1.01 * degrees:
         raise InputError(
-            f"{psf.label} has pixels of {psf.degrees:.6g}°, which are coarser than the cube's {degrees:.6g}°. "
-            "Make the PSF on the cube's pixels, or on finer ones."
+            f"{psf.label} has pixels of {psf.degrees:.6g}°, which are coarser than the cube's "
+            f"{degrees:.6g}°. Make the PSF on the cube's pixels, or on finer ones."
         )
     if isinstance(chart, FlatChart):
         if not (psf.degrees and degrees):

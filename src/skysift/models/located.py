@@ -122,8 +122,8 @@ class Located(Component):
             self.settings[key].low <= start <= self.settings[key].high for key, start in starts.items()
         ):
             raise InputError(
-                f"The position of {self.name} is outside its bounds, or has no place in the cube's projection. "
-                "Check its frame and unit."
+                f"The position of {self.name} is outside its bounds, or has no place in the cube's "
+                "projection. Check its frame and unit."
             )
         return {key: dataclasses.replace(self.settings[key], start=start) for key, start in starts.items()}
 

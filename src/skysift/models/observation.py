@@ -180,11 +180,17 @@ def _placing(cube: Cube, frame: CubeAxes, sources: list[ComponentBase], psf: Any
     from skysift.sky.charts import natural_chart
 
     if psf is None:
-        is_even = all(len(set(np.diff(centres))) <= 1 for centres in frame.pixels.values())
-        return Placing(natural_chart(cube.geometry), None) if is_even else None
+        try:
+            geometry = cube.geometry
+        except InputError:  # its pixels are unevenly chosen
+            return None
+        is_alike = all(np.array_equal(own, geometry.pixels[dim]) for dim, own in frame.pixels.items())
+        return Placing(natural_chart(geometry), None) if is_alike else None
     for component in sources if not is_map else ():
         ComponentBase.on(component, frame)  # which says what it needs
-    if any((np.diff(centres) != 1).any() for centres in frame.pixels.values()):
+    steps = {step for centres in frame.pixels.values() for step in np.diff(centres).tolist()}
+    is_even = all(len(set(np.diff(centres))) <= 1 for centres in frame.pixels.values())
+    if steps - {1} and (not is_even or any(component.convolved for component in sources)):
         raise InputError(
             "A PSF needs adjacent pixels, but the cube's x or y do not rise in steps of 1. "
             "Select with plain slices."

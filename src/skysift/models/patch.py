@@ -41,9 +41,14 @@ class CubeAxes:
         pixels = {}
         for dim in image if len(image) == 2 and "cell" not in image else ():
             values = along[dim][1] if dim in along else np.zeros(0, object)
-            numbered = dim in ("x", "y") and values.dtype.kind in "iuf" and not (values % 1).any()
+            numbered = dim in ("x", "y") and values.dtype.kind in "iuf" and _are_numbers(values)
             pixels[dim] = (values if numbered else np.arange(sizes[dim])).astype(np.float64)
         return CubeAxes(dict(sizes), along, pixels, bands or tuple(range(sizes.get("energy", 0))))
+
+
+def _are_numbers(values: NDArray[Any]) -> bool:
+    """Those of pixels: whole, or the halves between them that joining an even number of pixels gives."""
+    return not (values % 1).any() or (not (values % 0.5).any() and abs(values[-1] - values[0]) >= len(values))
 
 
 class PixelGrid(NamedTuple):
@@ -137,7 +142,7 @@ class Patch:
         return spectrum.with_slopes(index)[:, self.bands].reshape(2, *shape)
 
     def along_bands(self, images: Floats) -> Floats:
-        """Its own of some images, which are for all bands or for each, with an axis for each leading dimension."""
+        """From one image, or one a band, those of its bands, with an axis for each leading dimension."""
         images = images[self.bands] if len(images) > 1 else images
         return images.reshape(
             *(len(images) if dim == "energy" else 1 for dim in self.leading), *images.shape[1:]

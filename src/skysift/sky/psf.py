@@ -124,7 +124,7 @@ class ImagePsf:
     def of(label: str, images: Floats, degrees: float | None = None) -> "ImagePsf":
         if images.ndim not in (2, 3) or not images.size or max(images.shape) > WIDEST:
             raise InputError(
-                f"{label} has the shape {images.shape}. Give an image of up to {WIDEST} pixels, or one a band."
+                f"{label} has the shape {images.shape}. Give an image up to {WIDEST} pixels, or one a band."
             )
         images = images.reshape(-1, *images.shape[-2:]).astype(np.float64)
         peaks = images.max(axis=(1, 2), keepdims=True)

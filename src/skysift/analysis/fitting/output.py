@@ -26,7 +26,7 @@ class _Fitted(Draw):
 def cube_passes(
     observation: Observation, source: Contents, state: State, summary: dict[str, Any], is_stored: bool
 ) -> list[Pass]:
-    """Counts, mask, exposure and psf_scale as they were fitted, the model, and its components for a later fit."""
+    """The variables that were fitted, the model, and its components for a later fit."""
     scales = (
         {"psf_scale": observation.cube.on_bands(source.arrays["psf_scale"])}
         if "psf_scale" in source.arrays

@@ -25,7 +25,7 @@ def fit_lines(summary: Mapping[str, Any]) -> list[str]:
     places = (
         f"  {name} is at RA {at['ra']:.5f}°, Dec {at['dec']:.5f}° (l {at['glon']:.5f}°, b {at['glat']:.5f}°)"
         + (f" ± {at['position_err']:.2g}°" if at["position_err"] else "")
-        for name, at in summary["positions"].items()
+        for name, at in summary.get("positions", {}).items()
     )
     return [
         f"{kind} fit of {summary['pixels']:,} pixels: {verdict} after {len(summary['history'])} iteration(s)",

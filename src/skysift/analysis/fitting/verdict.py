@@ -164,9 +164,9 @@ def _warnings(solution: Solution, summary: dict[str, Any]) -> list[str]:
         )
     found += lost_sources(solution.problem, summary)
     if widths := summary["psf_widths"]:
-        listed = first_few([f"{name} ({width:.2f} times)" for name, width in widths.items()], 5)
+        listed = first_few([f"{name} ({width:.2f} times as wide)" for name, width in widths.items()], 5)
         found.append(
-            f"The PSF does not fit the counts of {listed}: they have about that much of its width. Fluxes and "
+            f"The PSF does not fit the counts of {listed}. Fluxes and "
             "errors are then wrong. Check `psf` and its unit, or fit an extended source or a neighbour."
         )
     if summary["degenerate"]:
@@ -194,7 +194,7 @@ def _warnings(solution: Solution, summary: dict[str, Any]) -> list[str]:
         found.append(
             "The counts are over-dispersed: they scatter more than Poisson noise about this model, with a "
             f"dispersion near {tallies['scatter'] / (tallies['scatter_per_dispersion'] or math.nan):.2g}, "
-            f"so the errors are too small. {shapes}Add what the model lacks, or fit with the negative binomial "
-            "(--likelihood negative-binomial)."
+            f"so the errors are too small. {shapes}Add what the model lacks, or fit with the negative "
+            "binomial (--likelihood negative-binomial)."
         )
     return found

@@ -106,7 +106,7 @@ def add_sources(
 
 
 @dataclass(frozen=True, eq=False)
-class _Sources:
+class _ListedSources:
     """The rows that have a flux and a place in the chart."""
 
     points: Floats
@@ -122,7 +122,7 @@ def _read_sources(
     flux_column: str | None,
     index_column: str | None,
     index: float,
-) -> _Sources:
+) -> _ListedSources:
     chart, has_exposure = forward.chart, "exposure" in cube.arrays
     if flux_column is None and not has_exposure and not fluxes.find_column(table, "flux"):
         flux_column = fluxes.find_column(table, "amplitude")  # which is the flux in counts
@@ -140,7 +140,7 @@ def _read_sources(
     # Neighbours follow each other, so that their pixels stay in the processor's cache.
     rows = rows[np.lexsort(np.floor(points[rows] / (32 * chart.pixel_size)).T)]
     spectra = flux[rows, None] * forward.spectrum.shares_of(indices[rows])
-    return _Sources(points[rows], spectra, extents[rows], _epochs(table, cube)[rows])
+    return _ListedSources(points[rows], spectra, extents[rows], _epochs(table, cube)[rows])
 
 
 def _points(table: Table, cube: Cube, forward: ForwardModel) -> Floats:
@@ -151,8 +151,8 @@ def _points(table: Table, cube: Cube, forward: ForwardModel) -> Floats:
         return chart.points_of(read_positions(table))
     if None in pixels or chart.names != ("x", "y"):
         raise InputError(
-            f"{cube.label} has no sky coordinates, so {label_of(table)} must place its sources on an image, in "
-            "the columns x and y. Add those, or ingest the cube with a WCS or a --frame."
+            f"{cube.label} has no sky coordinates, so {label_of(table)} must place its sources on an "
+            "image, in the columns x and y. Add those, or ingest the cube with a WCS or a --frame."
         )
     return chart.points(*(fluxes.read_numbers(table, str(name)) for name in pixels))
 
@@ -182,7 +182,7 @@ class _Adding(Pass):
     grid: Grid
     forward: ForwardModel
     shapes: Floats  # as `draw_sources` takes them
-    sources: _Sources
+    sources: _ListedSources
     model: Array | None
     earlier: Array | None  # the sources that it held already
     exposure: Array | None  # by band

@@ -137,7 +137,8 @@ def _by_apertures(
 
 def _by_fits(cube: Cube, forward: ForwardModel, separation: Length | None, min_ts: float) -> Passes:
     radii = forward.containment(0.68)
-    core = Length(float(np.dot(cube.shares, [radius.value for radius in radii])), radii[0].in_pixels)
+    mean = float(np.dot(cube.shares, [radius.value for radius in radii]))
+    core = Length(min(mean, forward.psf.reach), radii[0].in_pixels)  # heavy wings may hold most of the light
     search = PeakSearch.of(cube.geometry, separation or at_least(core, 1.5, cube.geometry), core * (1 / 1.5))
     kind = functools.partial(_Fits, search=search, min_ts=min_ts, core=core)
     return source_fits(cube, forward, search.halo, kind)
@@ -243,4 +244,5 @@ class _Fits(SourceFit, _Search):
         return self.summarise(block, data, out, tested)
 
     def describe(self, total: Summary) -> dict[str, Any]:
-        return self.described(total, float(erfc(math.sqrt(self.min_ts / 2))) / 2, {"min_ts": self.min_ts})
+        chance = float(erfc(math.sqrt(self.min_ts / 2))) / 2
+        return self.described(total, chance, {"min_ts": self.min_ts, **law_of(self.cube)})

@@ -13,7 +13,7 @@ import numpy as np
 
 from skysift.kernels.drawing import Shape
 from skysift.kernels.mesh import MARGIN, Mesh
-from skysift.kernels.ts_fit import FITTED, Planes, fit_points, fit_rows, list_counts
+from skysift.kernels.ts_fit import FITTED, FitPlanes, fit_points, fit_rows, list_counts
 from skysift.kernels.types import Floats
 from skysift.models.forward import ForwardModel
 from skysift.schema import Region
@@ -37,7 +37,7 @@ class TrialSource(ABC):
     nearby: Neighbourhood  # how far blocks must look
 
     @abstractmethod
-    def fit(self, planes: Planes, scales: Floats | None, around: Surroundings, region: Region) -> Floats:
+    def fit(self, planes: FitPlanes, scales: Floats | None, around: Surroundings, region: Region) -> Floats:
         """The values `FITTED` at each target, from one epoch of a block's window and its `psf_scale`."""
 
     def _stamp(self, mesh: Mesh, point: Floats, scale: float = 1.0) -> Floats:
@@ -86,7 +86,7 @@ def _half_sides(forward: ForwardModel, axes: Floats, scale: float, is_fixed: boo
     return int(rows), int(columns)
 
 
-def _for_bands(stamps: Floats, planes: Planes) -> Floats:
+def _for_bands(stamps: Floats, planes: FitPlanes) -> Floats:
     return np.array(np.broadcast_to(stamps, (len(stamps), planes.lit.shape[1], *stamps.shape[2:])), order="C")
 
 
@@ -107,7 +107,7 @@ class _OneStamp(TrialSource):
         stamps = [self._stamp(mesh, np.zeros(3), 2 ** (level / _LEVELS)) for level in self.levels]
         return np.reshape(stamps, (len(stamps), len(psf), 2 * rows + 1, 2 * columns + 1))
 
-    def fit(self, planes: Planes, scales: Floats | None, around: Surroundings, region: Region) -> Floats:
+    def fit(self, planes: FitPlanes, scales: Floats | None, around: Surroundings, region: Region) -> Floats:
         out = np.empty((len(FITTED), *around.at_targets(planes.counts[0]).shape))
         levels = np.zeros((0, 0))
         if scales is not None:
@@ -121,7 +121,7 @@ class _OneStamp(TrialSource):
 class _ByRow(TrialSource):
     nearby: RowNeighbourhood
 
-    def fit(self, planes: Planes, scales: Floats | None, around: Surroundings, region: Region) -> Floats:
+    def fit(self, planes: FitPlanes, scales: Floats | None, around: Surroundings, region: Region) -> Floats:
         out = np.zeros((len(FITTED), *around.at_targets(planes.counts[0]).shape))
         rows, columns = (np.subtract(planes.counts.shape[1:], out.shape[1:]) // 2).tolist()
         first = (region["y"].start + region["y"].stop - out.shape[1]) // 2
@@ -149,14 +149,14 @@ class _ByRow(TrialSource):
 
 @dataclass(frozen=True, eq=False)
 class _ByPixel(TrialSource):
-    def fit(self, planes: Planes, scales: Floats | None, around: Surroundings, region: Region) -> Floats:
+    def fit(self, planes: FitPlanes, scales: Floats | None, around: Surroundings, region: Region) -> Floats:
         size, shape = planes.counts[0].size, planes.counts.shape[1:]
         pixels = around.pixels(np.arange(size))
         places = np.flatnonzero(pixels >= 0)
         targets = around.at_targets(np.where(pixels >= 0, np.arange(1, size + 1), 0).reshape(shape)) - 1
         real = targets >= 0
         points = np.ascontiguousarray(around.positions(targets[real], in_pixels=False))
-        flat = Planes(*(v.reshape(*v.shape[: v.ndim - len(shape)], size).take(places, -1) for v in planes))
+        flat = FitPlanes(*(v.reshape(*v.shape[: v.ndim - len(shape)], size).take(places, -1) for v in planes))
         widths = np.ones(real.sum()) if scales is None else scales.ravel()[targets[real]]
         forward, out = self.forward, np.zeros((len(FITTED), *targets.shape))
         mesh = forward.chart.mesh(pixels[places])

@@ -11,6 +11,7 @@ import numpy as np
 from skysift import schema
 from skysift.analysis.sources.trial_source import TrialSource, trial_source
 from skysift.analysis.tallies import block_totals, check_totals
+from skysift.analysis.trials import law_of
 from skysift.config.options import Bands, Overwrite, SumBands, SumTime, Uncertainty
 from skysift.cube.contents import CubeArgument
 from skysift.cube.selection import Cube, select
@@ -22,7 +23,7 @@ from skysift.engine.targets import Output, analysis
 from skysift.errors import InputError
 from skysift.formats.maps.psf import Psf
 from skysift.kernels.pixels import Pixels
-from skysift.kernels.ts_fit import Planes
+from skysift.kernels.ts_fit import FitPlanes
 from skysift.kernels.types import Floats
 from skysift.models.conditions import checked_scales, scale_map, scale_range
 from skysift.models.exposure import band_exposure
@@ -177,7 +178,9 @@ class SourceFit(CubePass):
             values[piece.target] = array.aligned(piece.source, dims, data.cache)
         return np.where(values == values, values, 0.0)
 
-    def _planes(self, pixels: Pixels, exposure: Floats | None, errors: Floats | None) -> tuple[Planes, float]:
+    def _planes(
+        self, pixels: Pixels, exposure: Floats | None, errors: Floats | None
+    ) -> tuple[FitPlanes, float]:
         """Also gives their unit of exposure: a power of 2, which keeps squares finite and rounds nothing."""
         usable, unit = pixels.model > 0, 1.0
         shares = np.reshape(self.shares, (-1, *[1] * (usable.ndim - 1)))
@@ -199,7 +202,7 @@ class SourceFit(CubePass):
             uncertain = np.array(
                 [values.sum(axis=0) for values in (counts, pixels.model, np.abs(errors) * usable)]
             )
-        return Planes(counts, np.ascontiguousarray(pixels.model), lit, uncertain), unit
+        return FitPlanes(counts, np.ascontiguousarray(pixels.model), lit, uncertain), unit
 
 
 @dataclass(frozen=True, eq=False)
@@ -233,6 +236,6 @@ class _TsMap(SourceFit):
     def describe(self, total: Summary) -> dict[str, Any]:
         warnings, peak = check_totals(self.cube, total.pop("totals")), total["peak"]
         place, geometry = dict(zip(self.grid.dims, peak["place"], strict=True)), self.cube.geometry
-        place |= {dim: int(numbers[place[dim]]) for dim, numbers in geometry.pixels.items()}
+        place |= {dim: np.asarray(numbers[place[dim]]).item() for dim, numbers in geometry.pixels.items()}
         found = {"ts": peak["ts"], "amplitude": peak["amplitude"], **place}
-        return {**total, "peak": found, "warnings": warnings}
+        return {**total, "peak": found, **law_of(self.cube), "warnings": warnings}

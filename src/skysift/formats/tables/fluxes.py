@@ -78,8 +78,8 @@ def read_extents(table: Table, name: str, pixel_degrees: float | None) -> Floats
         return extents
     if pixel_degrees is None or not (unit := unit or u.deg).is_equivalent(u.deg):
         raise InputError(
-            f"{label_of(table)}: {name} is in {unit}, which is no length on this cube. Give a Gaussian's σ in "
-            "pix, or as an angle if the cube has a sky; or rename the column."
+            f"{label_of(table)}: {name} is in {unit}, which is no length on this cube. Give a Gaussian's σ "
+            "in pix, or as an angle if the cube has a sky; or rename the column."
         )
     return extents * float(unit.to(u.deg)) / pixel_degrees
 
