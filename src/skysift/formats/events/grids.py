@@ -16,7 +16,7 @@ from astropy.wcs import PRJ_CODES
 from skysift.config.options import PathLike, items
 from skysift.cube.contents import Contents
 from skysift.errors import InputError, OptionError
-from skysift.formats.events.frames import CelestialFrame
+from skysift.sky.frames import CelestialFrame
 from skysift.formats.fits.axes import Axis
 from skysift.formats.fits.channels import ChannelSelection
 from skysift.formats.maps.reader import MapGrid, MapReader

@@ -12,10 +12,10 @@ import numpy as np
 from skysift.errors import InputError
 from skysift.formats.events.energies import EnergyColumn, band_edges, channel_edges
 from skysift.formats.events.expressions import Expression
-from skysift.formats.events.frames import CelestialFrame
+from skysift.sky.frames import CelestialFrame
 from skysift.formats.events.good_times import GoodTimes, TimeCut, check_same_place, own_time_cuts
 from skysift.formats.events.intervals import OverlappingBins
-from skysift.formats.events.locating import locator
+from skysift.formats.events.locating import Locator
 from skysift.formats.events.positions import Positions, SkyColumns
 from skysift.formats.events.voxel_lists import Numbering
 from skysift.formats.fits.axes import DAY, Axis
@@ -58,7 +58,7 @@ class Placer:
         self._positions = Positions(
             table, rules.sky_columns, CelestialFrame.of_grid(rules.geometry).name == "galactic"
         )
-        self._locate = locator(self._positions, rules.geometry)
+        self._locate = Locator(self._positions, rules.geometry)
         self._cuts: list[tuple[str, Callable[[RawRows], Any]]] = [
             (c.text, c.test(table)) for c in rules.where
         ]

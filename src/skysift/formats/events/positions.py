@@ -11,7 +11,7 @@ from astropy.io import fits
 
 from skysift.config.options import items
 from skysift.errors import InputError
-from skysift.formats.events.frames import CelestialFrame, plain_projection, to_native, to_plane
+from skysift.sky.frames import CelestialFrame, plain_projection, to_native, to_plane
 from skysift.formats.fits.tables import EventColumn, RawRows, Table
 from skysift.formats.maps.sky_headers import image_geometry
 from skysift.kernels.types import Floats

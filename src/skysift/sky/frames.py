@@ -13,7 +13,7 @@ from skysift.errors import InputError
 from skysift.kernels.types import Floats
 from skysift.sky.geometry import Geometry
 from skysift.sky.healpix import HealpixGeometry
-from skysift.sky.sphere import unit_vectors
+from skysift.sky.sphere import lonlat_of, unit_vectors
 
 _EQUATORIAL = {"ICRS": "icrs", "FK5": "fk5", "FK4": "fk4", "FK4-NO-E": "fk4noeterms"}
 
@@ -32,11 +32,13 @@ class CelestialFrame:
             return CelestialFrame("galactic")
         if axis == "ELON":
             return CelestialFrame("barycentricmeanecliptic", equinox)
+        if axis == "SLON":
+            return CelestialFrame("supergalactic")
         if axis == "RA" and system in _EQUATORIAL:
             return CelestialFrame(_EQUATORIAL[system], equinox)
         raise InputError(
-            f"{label} is in the frame {f'{axis} {system}'.strip()}, but events are binned in ICRS, FK5, FK4, "
-            "Galactic or ecliptic coordinates. Convert it to one of those."
+            f"{label} is in the frame {f'{axis} {system}'.strip()}, but skysift converts only ICRS, FK5, "
+            "FK4, Galactic, supergalactic and ecliptic coordinates. Convert it to one of those."
         )
 
     @staticmethod
@@ -51,6 +53,12 @@ class CelestialFrame:
             return lon, lat
         moved = self._at(lon, lat).transform_to(target._at(0, 0).frame, merge_attributes=False).spherical
         return moved.lon.deg, moved.lat.deg
+
+    def turn(self, vectors: Floats, target: "CelestialFrame") -> Floats:
+        """Unit vectors, with their components on the first axis, in another frame."""
+        if (matrix := rotation(self, target)) is None:
+            return unit_vectors(*self.convert(*lonlat_of(vectors), target))
+        return np.tensordot(matrix, vectors, 1)
 
     def _at(self, lon: Any, lat: Any) -> SkyCoord:
         attributes = {"equinox": self.equinox} if self.equinox else {}

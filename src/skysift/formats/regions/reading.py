@@ -1,0 +1,214 @@
+"""Read a region file: ds9's or CIAO's text, or a FITS table."""
+
+import dataclasses
+import itertools
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+
+import numpy as np
+from astropy.utils.data import get_readable_fileobj
+
+from skysift.errors import InputError
+from skysift.formats.files import FITS_START, InputFile, Scratch
+from skysift.formats.hdus import Hdu, find_hdu, read_hdus
+from skysift.formats.naming import Src
+from skysift.formats.regions.entries import SYSTEMS, Entry
+from skysift.sky.shapes import PHYSICAL, Shape
+from skysift.store.locations import folder_at
+
+MOST_BYTES = 100 << 20
+_ENDINGS = (".reg", ".reg.gz", ".region", ".ds9")
+_OTHER_SYSTEMS = re.compile(r"linear|amplifier|detector|tile|wcs[a-z0]?")
+_STATEMENT = re.compile(r"""(?:\{[^{}]*\}|="[^"]*"|='[^']*'|[^;])+""")
+_SHAPE = re.compile(r"([-+!*&|\s]*)([a-z]+)\s*\(([^()]*)\)")
+_BARE_SHAPE = re.compile(r"([-+!]?)\s*(?:[a-z]+\s+(?=point))?([a-z]+)\s*\(?([-+\d.][^()]*)\)?")
+_NAME = re.compile(r"""(?i)\btext\s*=\s*(?:\{([^{}]*)\}|"([^"]*)"|'([^']*)')""")
+_LOOKS_LIKE_REGIONS = re.compile(
+    rb"(?im)\A\W*Region file format"
+    rb"|^(\w+ ?; ?)?[-+!]?(circle|ellipse|annulus|(rot)?box|polygon|pie|point|field) ?\("
+)
+_PLAIN_SIGNS = str.maketrans("−–′’″”", "--''\"\"")
+# Which values of a FITS row's R and ROTANG a shape takes.
+_FITS_VALUES = {
+    "circle": (1, 0),
+    "annulus": (2, 0),
+    "ellipse": (2, 1),
+    "box": (2, 1),
+    "rotbox": (2, 1),
+    "elliptannulus": (4, 1),
+    "rotrectangle": (0, 1),
+    "pie": (2, 2),
+    "sector": (0, 2),
+}
+
+
+@dataclass
+class RegionFile:
+    """The union of some terms, less the excluded shapes. With no term, that is all but those."""
+
+    label: str
+    terms: list[list[Shape]] = field(default_factory=list)  # each is the intersection of its shapes
+    excluded: list[Shape] = field(default_factory=list)
+
+    @property
+    def shapes(self) -> list[Shape]:
+        return [*itertools.chain(*self.terms), *self.excluded]
+
+    def add(self, term: list[Shape]) -> None:
+        if len({shape.space for shape in term}) > 1:
+            raise InputError(
+                f"{term[0].origin} joins shapes on the sky and in pixels. Use one kind in a line."
+            )
+        self.terms.append(term)
+
+
+def has_region_name(path: str) -> bool:
+    return path.lower().endswith(_ENDINGS)
+
+
+def holds_regions(start: bytes) -> bool:
+    """Whether the first bytes of a file are those of regions in text."""
+    return bool(_LOOKS_LIKE_REGIONS.search(start.removeprefix(b"\xef\xbb\xbf")))
+
+
+def region_table(hdus: list[Hdu], wanted: str | None) -> Hdu | None:
+    """The table of regions that is named, or else the first, unless the file holds an image too."""
+    chosen = [find_hdu(hdus, wanted)] if wanted else [] if any(hdu.shape for hdu in hdus) else hdus
+    return next((hdu for hdu in chosen if "SHAPE" in map(str.upper, hdu.columns)), None)
+
+
+def read_regions(src: Src) -> RegionFile:
+    with folder_at(src.path).open() as packed, get_readable_fileobj(packed, encoding="binary") as file:
+        data = file.read(MOST_BYTES + 1)
+    if data.startswith(FITS_START):
+        scratch = Scratch()
+        try:
+            if (table := region_table(read_hdus(InputFile.open(src.path, scratch)), src.hdu)) is None:
+                raise InputError(f"{src} holds no table of regions, with a SHAPE column. Check the path.")
+            return from_table(table)
+        finally:
+            scratch.close()
+    if len(data) > MOST_BYTES:
+        raise InputError(f"{src} is larger than {MOST_BYTES >> 20} MB. Give so many regions as a mask image.")
+    if b"\0" in data:
+        raise InputError(f"{src} is not a region file in plain text. Save it as UTF-8.")
+    return from_text(data.decode("utf-8-sig", "replace"), str(src))
+
+
+def from_text(text: str, label: str) -> RegionFile:
+    found, system = RegionFile(label), None
+    for number, line in enumerate(text.splitlines(), 1):
+        origin = f"{label}, line {number}"
+        for statement in () if line.lstrip().startswith("#") else _STATEMENT.findall(line):
+            body, _, properties = statement.partition("#")
+            # The two bars join the parts of a composite, each of which is a shape of its own.
+            body = body.translate(_PLAIN_SIGNS).lower().strip().removesuffix("||").strip()
+            word = re.split(r"[\s(]", body, maxsplit=1)[0]
+            if _OTHER_SYSTEMS.fullmatch(word):
+                raise InputError(
+                    f"{origin}: {word} coordinates are not read. Save the regions in fk5, icrs, galactic, "
+                    "image or physical coordinates."
+                )
+            if word in SYSTEMS:
+                system, body = word, body.removeprefix(word).strip()
+            if body and word not in ("global", "text", "composite"):
+                _add_line(found, list(_entries(body, properties, system, origin)))
+    return found
+
+
+def _entries(body: str, properties: str, system: str | None, origin: str) -> Iterator[tuple[str, Entry]]:
+    """Each shape of a statement, after its operator: + for a union, * for an intersection, or -."""
+    matches, end = [], 0
+    while match := _SHAPE.match(body, end):
+        matches.append(match)
+        end = match.end()
+    if end < len(body):
+        if (match := _BARE_SHAPE.fullmatch(body)) is None:
+            raise InputError(
+                f"{origin}: {body[:80]!r} is no shape or coordinate system. Mend it, or start it with #."
+            )
+        matches = [match]
+    name = "".join(filter(None, named.groups())).strip() if (named := _NAME.search(properties)) else ""
+    is_left_out = re.search(r"(?i)\binclude\s*=\s*0", _NAME.sub("", properties))
+    for signs, kind, listed in (match.groups() for match in matches):
+        values = tuple(value.rstrip(".") for value in re.split(r"[\s,]+", listed) if value)
+        operator = "-" if "-" in signs or is_left_out else "*" if set(signs) & set("*&") else "+"
+        negated = ("!" in signs) != (operator == "-")
+        yield (
+            operator,
+            Entry(origin, system or _implied_system(values, kind, origin), kind, values, negated, name),
+        )
+
+
+def _implied_system(values: tuple[str, ...], kind: str, origin: str) -> str:
+    """CIAO names none: a position is physical, unless it is sexagesimal or marked as degrees."""
+    if not values or not re.search("[:dh]", values[0]):
+        return PHYSICAL
+    if kind not in ("polygon", "line", "sector") and len(values) > 2 and values[2][-1:].isdigit():
+        raise InputError(
+            f'{origin}: the size {values[2]} may be in pixels or degrees. Add its unit, as in 5" or 0.1d.'
+        )
+    return "icrs"
+
+
+def _add_line(found: RegionFile, entries: list[tuple[str, Entry]]) -> None:
+    shapes = [(operator, entry.shape()) for operator, entry in entries]
+    if all(shape.negated for _, shape in shapes) and all(operator != "+" for operator, _ in shapes[1:]):
+        found.excluded += [dataclasses.replace(shape, negated=False) for _, shape in shapes]
+        return
+    terms: list[list[Shape]] = []
+    for operator, shape in shapes:
+        if operator == "+" or not terms:
+            terms.append([])
+        terms[-1].append(shape)
+    for term in terms:
+        found.add(term)
+
+
+def from_table(hdu: Hdu) -> RegionFile:
+    """By the FITS REGION standard (Rots and McDowell): rows of one COMPONENT intersect."""
+    columns, found = hdu.table(), RegionFile(str(hdu))
+    position = next((pair for pair in (("X", "Y"), ("RA", "DEC")) if set(pair) <= set(columns)), None)
+    if position is None:
+        raise InputError(
+            f"{hdu} has no columns X and Y (it has {', '.join(hdu.columns[:20])}). Save the regions in sky "
+            "or physical coordinates."
+        )
+    on_sky = position[0] == "RA" or str(columns["X"][1]).lower().startswith("deg")
+    components: dict[int, list[Shape]] = {}
+    for row, written in enumerate(columns["SHAPE"][0]):
+        written, origin = str(written).strip().lower(), f"{hdu}, row {row + 1}"
+        x, y, sizes, angles = (
+            np.atleast_1d(columns[name][0][row]).tolist()
+            if name in columns
+            else [0.0] * 2 * (name == "ROTANG")
+            for name in (*position, "R", "ROTANG")
+        )
+        kind = written.lstrip("! ")
+        values = _row_values(kind, list(zip(x, y, strict=False)), sizes, angles)
+        entry = Entry(origin, "icrs" if on_sky else PHYSICAL, kind, tuple(map(repr, values)), kind != written)
+        if "COMPONENT" in columns:
+            components.setdefault(int(columns["COMPONENT"][0][row]), []).append(entry.shape())
+        else:
+            _add_line(found, [("+", entry)])
+    for term in components.values():
+        found.add(term)
+    return found
+
+
+def _row_values(
+    kind: str, points: list[tuple[float, float]], sizes: list[float], angles: list[float]
+) -> list[float]:
+    """In the order in which text lists them. A row's arrays are padded to the longest."""
+    if kind == "polygon":
+        if points[0] in points[1:]:
+            points = points[: points.index(points[0], 1)]
+        while len(points) > 3 and (points[-1] == (0, 0) or np.isnan(points[-1]).any()):
+            points.pop()
+    else:
+        points = points[: {"rectangle": 2, "rotrectangle": 2, "line": 2, "field": 0}.get(kind, 1)]
+    radii, turns = _FITS_VALUES.get(kind, (0, 0))
+    if kind == "pie" and not any(sizes[:2]):  # the standard's has no radii, and CIAO's has
+        radii = 0
+    return [*itertools.chain(*points), *sizes[:radii], *angles[:turns]]

@@ -1,0 +1,58 @@
+"""Masks that follow from where pixels lie, and are worked out a tile at a time."""
+
+import math
+import zlib
+from abc import abstractmethod
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from skysift.blocks.grid import tiled_grid
+from skysift.sky.geometry import Geometry
+from skysift.store.arrays import Cache, ChunkedArray, Region, regular_edges
+from skysift.store.checksum import digest
+from skysift.store.layout import Index
+
+
+class SkyMask(ChunkedArray):
+    def __init__(self, geometry: Geometry) -> None:
+        self.geometry, self._tiles = geometry, tiled_grid(geometry.sizes)
+        self.dims, self.shape, self.chunks = self._tiles.dims, self._tiles.shape, self._tiles.block_shape
+        self.dtype, self.edges = np.dtype(bool), regular_edges(self.shape, self.chunks)
+
+    @abstractmethod
+    def inside(self, region: Region) -> NDArray[np.bool_]:
+        """Its values in one tile."""
+
+    def load(self, index: Index, cache: Cache) -> NDArray[Any]:
+        return self.inside(self._tiles.block(index).region)
+
+
+class OnSky(SkyMask):
+    """True for the pixels whose centres lie on the sky, which the corners of an Aitoff map do not."""
+
+    def inside(self, region: Region) -> NDArray[np.bool_]:
+        return np.isfinite(self.geometry.centres(region)[1])
+
+    def identity(self) -> str:
+        return digest(self.geometry)
+
+
+class PackedMask(ChunkedArray):
+    """A sky mask that is worked out once and kept compressed, for an analysis of many passes."""
+
+    def __init__(self, mask: SkyMask) -> None:
+        self.dims, self.shape, self.chunks, self.edges = mask.dims, mask.shape, mask.chunks, mask.edges
+        self.dtype, self._packed = mask.dtype, {}
+        for index in np.ndindex(*map(len, self.edges)):
+            inside = mask.load(index, Cache())
+            self._packed[index] = inside.shape, zlib.compress(np.packbits(inside).tobytes(), 1)
+
+    def load(self, index: Index, cache: Cache) -> NDArray[Any]:
+        shape, packed = self._packed[index]
+        bits = np.frombuffer(zlib.decompress(packed), np.uint8)
+        return np.unpackbits(bits, count=math.prod(shape)).view(bool).reshape(shape)
+
+    def identity(self) -> str:
+        return digest([np.frombuffer(packed, np.uint8) for _, packed in self._packed.values()])

@@ -1,0 +1,41 @@
+"""An X-ray image's physical coordinates: the pixels of the event list that it was binned from.
+
+A cube keeps them in the attributes of `x` and `y`, which stay true through any selection.
+"""
+
+from dataclasses import dataclass
+
+import xarray as xr
+
+from skysift.kernels.types import Floats
+
+_ZERO, _STEP = "physical_zero", "physical_step"
+
+
+@dataclass(frozen=True)
+class PhysicalAxis:
+    """The physical coordinate of the pixel numbered n, from 0, is zero + step · n."""
+
+    zero: float = 1.0
+    step: float = 1.0
+
+    def at(self, numbers: Floats) -> Floats:
+        return self.zero + self.step * numbers
+
+    def numbers(self, physical: Floats) -> Floats:
+        return (physical - self.zero) / self.step
+
+    def attrs(self) -> dict[str, float]:
+        return {_ZERO: self.zero, _STEP: self.step}
+
+
+Physical = tuple[PhysicalAxis, PhysicalAxis]  # along x and y
+
+
+def physical_of(coords: xr.Dataset) -> Physical | None:
+    """None if the cube does not say."""
+    found = [coords[dim].attrs for dim in "xy" if dim in coords.coords and _STEP in coords[dim].attrs]
+    if len(found) < 2:
+        return None
+    x, y = (PhysicalAxis(float(attrs[_ZERO]), float(attrs[_STEP])) for attrs in found)
+    return x, y
