@@ -1,24 +1,19 @@
-"""Pixels that stay out of a fit or an estimate, but not out of its result: a map or a latitude cut."""
+"""Pixels that stay out of a fit or an estimate, but not out of its result: a map, regions or a cut."""
 
 import os
 import re
-import zlib
 from collections.abc import Sequence
 from typing import Annotated, Any
 
-import numpy as np
 import xarray as xr
-from numpy.typing import ArrayLike, NDArray
+from numpy.typing import ArrayLike
 
 from skysift import schema
 from skysift.config.options import Option, PathLike
 from skysift.cube.arrays import unmasked
 from skysift.cube.contents import Contents
-from skysift.engine.grid import tiled_grid
 from skysift.errors import InputError, OptionError
-from skysift.store.arrays import Array, Cache, ChunkedArray, regular_edges
-from skysift.store.checksum import digest
-from skysift.store.layout import Index
+from skysift.store.arrays import Array
 
 _CUT = re.compile(
     r"(?i)\s*(?:\|\s*(?P<abs>b|glat|dec)\s*\||abs\((?P<call>b|glat|dec)\)|(?P<signed>b|glat|dec))"
@@ -37,7 +32,7 @@ Exclusion = PathLike | xr.DataArray | ArrayLike
 Exclude = Annotated[
     Exclusion | Sequence[Exclusion] | None,
     Option(
-        "Do not learn from the pixels that are not 0 in a map, or a range of latitude: '|b|<2', 'dec>60'.",
+        "Do not learn from a map's non-zero pixels, a file's regions, or latitudes: '|b|<2', 'dec>60'.",
         _exclusions,
         "SRC|CUT",
         repeated=True,
@@ -58,19 +53,20 @@ def exclusion_map(exclusion: Any, source: Contents, ordering: str | None) -> Arr
     counts = source.arrays["counts"]
     if isinstance(exclusion, str):
         if cut := _CUT.fullmatch(exclusion):
-            return _Latitudes(cut, source.coords)
+            return _latitudes(cut, source.coords)
         if re.search("[<>]", exclusion) and not os.path.exists(exclusion):
             raise OptionError(
                 f"exclude must be a map, or a cut in degrees such as '|b|<2' or 'dec>60', not {exclusion!r}."
             )
         from skysift.formats.maps.assembling import map_for_cube
         from skysift.formats.maps.reader import MapReader
+        from skysift.formats.sky_masks import PackedMask, SkyMask
 
         sizes = {dim: counts.sizes[dim] for dim in schema.in_order(counts.dims)}
         reader = MapReader(ordering=ordering)
         array = map_for_cube(exclusion, "exclude", source.coords, sizes, reader)
         reader.check_options()
-        return array
+        return PackedMask(array) if isinstance(array, SkyMask) else array
     if not isinstance(exclusion, xr.DataArray):
         values = exclusion if hasattr(exclusion, "__dask_graph__") else unmasked(exclusion)
         if not 0 < values.ndim <= len(counts.dims):
@@ -89,36 +85,10 @@ def exclusion_map(exclusion: Any, source: Contents, ordering: str | None) -> Arr
     return Contents.of(xr.Dataset({"exclude": exclusion.variable})).arrays["exclude"]
 
 
-class _Latitudes(ChunkedArray):
-    """True within a cut. Worked out once and kept packed, since every band of every pass reads it."""
+def _latitudes(cut: re.Match[str], coords: xr.Dataset) -> Array:
+    from skysift.formats.sky_masks import Latitudes, PackedMask  # astropy is slow to load
+    from skysift.sky.geometry import sky_of
 
-    def __init__(self, cut: re.Match[str], coords: xr.Dataset) -> None:
-        from astropy.coordinates import SkyCoord
-
-        from skysift.sky.geometry import sky_of
-
-        sky, name = sky_of(coords), (cut["abs"] or cut["call"] or cut["signed"]).lower()
-        grid, frame = tiled_grid(sky.sizes), "icrs" if name == "dec" else "galactic"
-        self.dims, self.shape, self.chunks, self.dtype = (
-            grid.dims,
-            grid.shape,
-            grid.block_shape,
-            np.dtype(bool),
-        )
-        self.edges = regular_edges(self.shape, self.chunks)
-        beyond = {"<": np.less, "<=": np.less_equal, ">": np.greater, ">=": np.greater_equal}[cut["side"]]
-        self._packed = {}
-        for index in np.ndindex(grid.counts):
-            block = grid.block(index)
-            lon, lat = sky.centres(block.region)
-            if sky.frame().name != frame:
-                lat = SkyCoord(lon, lat, unit="deg", frame=sky.frame()).transform_to(frame).spherical.lat.deg
-            inside = beyond(lat if cut["signed"] else np.abs(lat), float(cut["degrees"]))
-            self._packed[index] = block.shape, zlib.compress(inside.tobytes(), 1)
-
-    def load(self, index: Index, cache: Cache) -> NDArray[Any]:
-        shape, packed = self._packed[index]
-        return np.frombuffer(zlib.decompress(packed), bool).reshape(shape)
-
-    def identity(self) -> str:
-        return digest([np.frombuffer(packed, np.uint8) for _, packed in self._packed.values()])
+    name = (cut["abs"] or cut["call"] or cut["signed"]).lower()
+    frame, is_signed = "icrs" if name == "dec" else "galactic", bool(cut["signed"])
+    return PackedMask(Latitudes(sky_of(coords), frame, is_signed, cut["side"], float(cut["degrees"])))

@@ -11,7 +11,7 @@ from skysift.errors import NotFoundError
 from skysift.store.folder import without_credentials
 from skysift.store.locations import folder_at
 from skysift.store.remote_folder import RemoteFolder
-from skysift.store.versions import product_file
+from skysift.store.versions import current, is_store, product_file
 
 
 @dataclass(frozen=True)
@@ -31,10 +31,10 @@ def src_list(value: Any) -> list[str]:
     return [path(item) for item in (value if isinstance(value, list | tuple) else [value])]
 
 
-def expand(text: str) -> list[Src]:
+def expand(text: str, stores: bool = False) -> list[Src]:
     """The files that a SRC names, in natural order: band2 comes before band10.
 
-    A workflow's product that is one file stands for its current version.
+    A workflow's product that is one file stands for its current version. `stores` admits Zarr stores.
     """
     # Brackets may be part of a name, so each reading is tried against the files that exist.
     rest = text.strip()
@@ -45,16 +45,25 @@ def expand(text: str) -> list[Src]:
     for name, parts in readings:
         if os.path.isfile(os.path.expanduser(name)):
             return [Src(os.path.expanduser(name), *parts)]
+        if stores and os.path.isdir(folder := os.path.expanduser(name)) and names_store(folder):
+            return [Src(folder, *parts)]
     for name, parts in reversed(readings):
-        if found := _matches(name):
+        if found := _matches(name, stores):
             return [Src(file, *parts) for file in sorted(found, key=natural_key)]
     name = readings[-1][0]
     if os.path.isdir(name):
         raise NotFoundError(
-            f"{name} is a folder. Name a file in it, or several with a quoted glob such as '*.fits'."
+            f"{name} is a folder{', and no Zarr store' * stores}. Name a file in it, or several with a "
+            "quoted glob such as '*.fits'."
         )
-    problem = "matches no file" if glob.has_magic(name) else "does not exist"
+    problem = f"matches no file{' or store' * stores}" if glob.has_magic(name) else "does not exist"
     raise NotFoundError(f"{without_credentials(name)} {problem}. Check the path.")
+
+
+def names_store(path: str) -> bool:
+    """Whether a path is that of a Zarr store, or of a workflow's product that is one."""
+    folder = folder_at(path)
+    return not folder.is_file() and is_store(current(folder)) and product_file(folder) is None
 
 
 def natural_key(name: str) -> list[Any]:
@@ -71,11 +80,13 @@ def _may_be_folder(name: str) -> bool:
     return os.path.isdir(os.path.expanduser(name))
 
 
-def _matches(pattern: str) -> list[str]:
-    if _may_be_folder(pattern) and (file := product_file(folder_at(pattern))):
-        return [file.path]
-    if "://" not in pattern:
-        return [
-            name for name in glob.glob(os.path.expanduser(pattern), recursive=True) if os.path.isfile(name)
-        ]
-    return RemoteFolder(pattern).matches()
+def _matches(pattern: str, stores: bool) -> list[str]:
+    if _may_be_folder(pattern):
+        if file := product_file(folder_at(pattern)):
+            return [file.path]
+        if stores and names_store(pattern):
+            return [pattern]
+    if "://" in pattern:
+        return RemoteFolder(pattern).matches()
+    found = glob.glob(os.path.expanduser(pattern), recursive=True)
+    return [name for name in found if os.path.isfile(name) or (stores and names_store(name))]

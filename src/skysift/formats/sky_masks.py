@@ -8,9 +8,11 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from skysift.blocks.grid import tiled_grid
+from skysift.engine.grid import tiled_grid
+from skysift.schema import Region
+from skysift.sky.frames import CelestialFrame
 from skysift.sky.geometry import Geometry
-from skysift.store.arrays import Cache, ChunkedArray, Region, regular_edges
+from skysift.store.arrays import Cache, ChunkedArray, regular_edges
 from skysift.store.checksum import digest
 from skysift.store.layout import Index
 
@@ -39,12 +41,27 @@ class OnSky(SkyMask):
         return digest(self.geometry)
 
 
+class Latitudes(SkyMask):
+    """True where the latitude in a frame, or its size, is on one `side` of a limit in degrees."""
+
+    def __init__(self, geometry: Geometry, frame: str, is_signed: bool, side: str, limit: float) -> None:
+        super().__init__(geometry)
+        self._frame, self._is_signed, self._side, self._limit = frame, is_signed, side, limit
+
+    def inside(self, region: Region) -> NDArray[np.bool_]:
+        lat = CelestialFrame.of_grid(self.geometry).convert(
+            *self.geometry.centres(region), CelestialFrame(self._frame)
+        )[1]
+        beyond = {"<": np.less, "<=": np.less_equal, ">": np.greater, ">=": np.greater_equal}[self._side]
+        return beyond(lat if self._is_signed else np.abs(lat), self._limit)
+
+
 class PackedMask(ChunkedArray):
     """A sky mask that is worked out once and kept compressed, for an analysis of many passes."""
 
     def __init__(self, mask: SkyMask) -> None:
         self.dims, self.shape, self.chunks, self.edges = mask.dims, mask.shape, mask.chunks, mask.edges
-        self.dtype, self._packed = mask.dtype, {}
+        self.dtype, self.location, self._packed = mask.dtype, mask.location, {}
         for index in np.ndindex(*map(len, self.edges)):
             inside = mask.load(index, Cache())
             self._packed[index] = inside.shape, zlib.compress(np.packbits(inside).tobytes(), 1)

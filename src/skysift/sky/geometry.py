@@ -1,5 +1,6 @@
 """Derive a cube's geometry from its coordinates, at each use, so that it is right after any selection."""
 
+import math
 from typing import Any
 
 import numpy as np
@@ -11,6 +12,7 @@ from skysift.sky.consistency import check_one_sky
 from skysift.sky.healpix import HealpixGeometry, check_nside
 from skysift.sky.image import ImageGeometry
 from skysift.sky.marker import SKY
+from skysift.sky.pixel_numbers import HalfRange, PixelNumbers
 
 Geometry = ImageGeometry | HealpixGeometry
 
@@ -23,7 +25,7 @@ def geometry_of(cube: xr.Dataset) -> Geometry | None:
         cells = evenly_spaced(cube, "cell")
         numbers = (
             cells
-            if cells is not None and cells.step == 1
+            if isinstance(cells, range) and cells.step == 1
             else np.atleast_1d(cube["cell"].values).astype(np.int64)
         )
         return HealpixGeometry(check_nside("The cube", attrs["nside"]), attrs.get("frame"), numbers)
@@ -32,7 +34,7 @@ def geometry_of(cube: xr.Dataset) -> Geometry | None:
         if rows is None or columns is None:
             raise InputError(
                 "The cube's x or y are not evenly spaced pixel numbers, so no WCS describes it. "
-                "Select with slices, and leave the values of x and y as they are."
+                "Select with slices or `coarsen`, and leave the values of x and y as they are."
             )
         return ImageGeometry(attrs["fits_header"], rows, columns)
     return None
@@ -55,14 +57,20 @@ def image_of(cube: xr.Dataset) -> ImageGeometry:
     return geometry
 
 
-def evenly_spaced(cube: xr.Dataset, dim: str) -> range | None:
+def evenly_spaced(cube: xr.Dataset, dim: str) -> PixelNumbers | None:
+    """Whole numbers; or the halves between them, which `coarsen` gives at an even factor."""
     index: Any = cube.indexes.get(dim)
     if isinstance(index, pd.RangeIndex):
         return range(index.start, index.stop, index.step)
     values = np.atleast_1d(cube[dim].values)
     if not values.size or values.dtype.kind not in "iuf" or not np.isfinite(values).all():
         return None
-    first, step = int(values[0]), int(values[1]) - int(values[0]) if len(values) > 1 else 1
-    if step and np.array_equal(values, first + step * np.arange(len(values))):
-        return range(first, first + step * len(values), step)
-    return None
+    first = math.floor(values[0]) if values.dtype.kind == "f" else int(values[0])
+    step = round(values[1].item() - values[0].item()) if len(values) > 1 else 1
+    if not step:
+        return None
+    whole = range(first, first + step * len(values), step)
+    if np.array_equal(values, np.arange(whole.start, whole.stop, step)):
+        return whole
+    is_joined = abs(step) > 1 or len(values) == 1
+    return HalfRange(whole) if is_joined and np.array_equal(values, HalfRange(whole)) else None

@@ -1,5 +1,6 @@
 """The geometry of an image: a FITS WCS header, and which of its pixels a cube holds."""
 
+import functools
 import warnings
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -15,6 +16,7 @@ from numpy.typing import ArrayLike, NDArray
 
 from skysift.kernels.types import Floats
 from skysift.sky.marker import sky_coordinate
+from skysift.sky.pixel_numbers import PixelNumbers
 from skysift.sky.sphere import to_lonlat
 from skysift.sky.windows import Edges
 
@@ -32,8 +34,8 @@ class ImageGeometry:
     """Holds text, not a WCS object: one that threads share has given wrong coordinates."""
 
     header: str  # of the parent image; empty if it has no coordinates
-    rows: range  # in the parent's pixel numbers
-    columns: range
+    rows: PixelNumbers  # in the parent's pixel numbers
+    columns: PixelNumbers
 
     @staticmethod
     def of(wcs: WCS | None, shape: tuple[int, ...]) -> "ImageGeometry":
@@ -45,7 +47,7 @@ class ImageGeometry:
         return {"y": len(self.rows), "x": len(self.columns)}
 
     @property
-    def pixels(self) -> dict[str, range]:
+    def pixels(self) -> dict[str, PixelNumbers]:
         """The numbers along each dimension."""
         return {"y": self.rows, "x": self.columns}
 
@@ -62,8 +64,7 @@ class ImageGeometry:
 
     def parent_wcs(self) -> WCS:
         """A new WCS for the values of the `x` and `y` coordinates."""
-        with warnings.catch_warnings(action="ignore"):
-            return WCS(fits.Header.fromstring(self.header, "\n"), naxis=2, fix=False)
+        return _parsed(self.header).deepcopy()
 
     def wcs(self) -> WCS:
         """A new WCS for positions in the array, which may be a cutout, thinned or turned over."""
@@ -152,6 +153,13 @@ class ImageGeometry:
         lon, lat = self.lonlat((self.columns[0] + self.columns[-1]) / 2, (self.rows[0] + self.rows[-1]) / 2)
         scales = " × ".join(f"{scale:.6g}°" for scale in proj_plane_pixel_scales(wcs))
         return f"{'/'.join(wcs.wcs.ctype)}, pixels of {scales}, centre ({lon:.4f}°, {lat:.4f}°)"
+
+
+@functools.lru_cache(maxsize=32)
+def _parsed(header: str) -> WCS:
+    """Never used but to be copied, which is far quicker than parsing."""
+    with warnings.catch_warnings(action="ignore"):
+        return WCS(fits.Header.fromstring(header, "\n"), naxis=2, fix=False)
 
 
 def wcs_header(wcs: WCS) -> fits.Header:

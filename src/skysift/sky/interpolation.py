@@ -8,8 +8,8 @@ from numpy.typing import NDArray
 
 from skysift.kernels import regridding
 from skysift.kernels.types import Floats, Indices
+from skysift.schema import Region
 from skysift.sky.projection import HealpixProjection, Projection
-from skysift.store.arrays import Region
 
 _RUN = 12  # HEALPix cells are read in runs of 2^12
 

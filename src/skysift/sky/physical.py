@@ -8,6 +8,7 @@ from dataclasses import dataclass
 import xarray as xr
 
 from skysift.kernels.types import Floats
+from skysift.sky.geometry import evenly_spaced
 
 _ZERO, _STEP = "physical_zero", "physical_step"
 
@@ -39,3 +40,13 @@ def physical_of(coords: xr.Dataset) -> Physical | None:
         return None
     x, y = (PhysicalAxis(float(attrs[_ZERO]), float(attrs[_STEP])) for attrs in found)
     return x, y
+
+
+def physical_cards(coords: xr.Dataset) -> dict[str, float]:
+    """As FITS states them for a cube's array: image = LTM · physical + LTV."""
+    cards = {}
+    for i, (dim, axis) in enumerate(zip("xy", physical_of(coords) or (), strict=False), 1):
+        if numbers := evenly_spaced(coords, dim):
+            scale = 1 / (axis.step * numbers.step)
+            cards |= {f"LTM{i}_{i}": scale, f"LTV{i}": 1 - scale * (axis.zero + axis.step * numbers.start)}
+    return cards

@@ -42,7 +42,7 @@ class HalfRange:
         return HalfRange(self.below[key]) if isinstance(key, slice) else self.below[key] + 0.5
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> NDArray[Any]:
-        return np.arange(self.start, self.stop, self.step, dtype)
+        return np.arange(self.start, self.stop, self.step, dtype=dtype)
 
 
 PixelNumbers = range | HalfRange

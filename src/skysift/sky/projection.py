@@ -17,15 +17,16 @@ from astropy.wcs import WCS
 from skysift.kernels import projections
 from skysift.kernels.regridding import bounding_balls
 from skysift.kernels.types import Floats, Indices
-from skysift.sky.edges import Edges
+from skysift.schema import Region
 from skysift.sky.frames import CelestialFrame, plain_projection, rotation, to_native, to_plane
 from skysift.sky.geometry import Geometry
 from skysift.sky.healpix import HealpixGeometry
 from skysift.sky.image import ImageGeometry
 from skysift.sky.sphere import lonlat_of, to_lonlat, unit_vectors
-from skysift.store.arrays import Region
+from skysift.sky.windows import Edges
 
 _PATCH, _SAMPLE_STEP = 64, 16  # pixels along a side of a patch, and between the samples that bound it
+_SURVEYED = 128  # points along a side of a grid that tell how much of it another covers
 _CELL_REACH = math.radians(70)  # no corner of a HEALPix pixel is this far, over NSIDE, from its centre
 
 
@@ -88,7 +89,7 @@ class ImageProjection:
 
     def vectors_and_areas(self, region: Region, frame: CelestialFrame) -> tuple[Floats, Floats]:
         """The centres of a region's pixels, and their solid angles in steradians."""
-        xs, ys = (np.arange(part.start, part.stop) + 0.5 for part in (region["x"], region["y"]))
+        xs, ys = (np.arange(part.start + 0.5, part.stop, dtype=float) for part in (region["x"], region["y"]))
         vectors, areas = self.lattice(xs, ys, frame)
         if areas is None:
             return vectors, self._measured_areas(xs, ys)
@@ -210,7 +211,7 @@ class HealpixProjection:
         cells = self.geometry.numbers(region["cell"])
         if parts > 1:
             cells = (cells[:, None] * parts**2 + np.arange(parts**2)).ravel()
-        return self._centres(self.order + parts.bit_length() - 1, cells, frame)
+        return self.centres(self.order + parts.bit_length() - 1, cells, frame)
 
     def vectors_and_areas(self, region: Region, frame: CelestialFrame) -> tuple[Floats, Floats]:
         return self.vectors(region, frame), self.areas(region)
@@ -220,7 +221,7 @@ class HealpixProjection:
 
     def positions(self, vectors: Floats) -> tuple[Floats, Floats]:
         """The middle of each vector's pixel, which is negative for one that the map lacks."""
-        return self.geometry.places(self.cells(vectors)) + 0.5, np.full(vectors.shape[1], 0.5)
+        return np.add(self.geometry.places(self.cells(vectors)), 0.5), np.full(vectors.shape[1], 0.5)
 
     def cells(self, vectors: Floats) -> Indices:
         """The NESTED pixels of vectors (3, n) in its own frame, or -1."""
@@ -253,9 +254,9 @@ class HealpixProjection:
             parents = cells[starts] // children
         bounds = span.start + np.append(starts, len(cells))[:, None]
         radii = np.full(len(parents), _CELL_REACH / (self.geometry.nside >> levels))
-        return Patches(self._centres(self.order - levels, parents, frame).T, radii, bounds[:-1], bounds[1:])
+        return Patches(self.centres(self.order - levels, parents, frame).T, radii, bounds[:-1], bounds[1:])
 
-    def _centres(self, order: int, cells: Indices, frame: CelestialFrame) -> Floats:
+    def centres(self, order: int, cells: Indices, frame: CelestialFrame) -> Floats:
         vectors, turn = np.empty((3, len(cells))), rotation(self.frame, frame)
         projections.cell_vectors(
             order, np.ascontiguousarray(cells), np.eye(3) if turn is None else turn, *vectors
@@ -287,3 +288,22 @@ def squares(region: Region, side: int) -> Iterator[dict[str, slice]]:
 
 def whole(sizes: dict[str, int]) -> dict[str, slice]:
     return {dim: slice(0, size) for dim, size in sizes.items()}
+
+
+def share_covered(source: Projection, target: Projection) -> float:
+    """Roughly what share of the target's pixels lie on the source. It is 0 only if the two are apart."""
+    if isinstance(target, HealpixProjection):
+        places = np.linspace(0, target.sizes["cell"] - 1, _SURVEYED**2).astype(np.int64)
+        cells = target.geometry.cells
+        sampled = cells.start + places if isinstance(cells, range) else cells[places]
+        vectors = target.centres(target.order, sampled, source.frame)
+    else:
+        ys, xs = (np.linspace(0.5, size - 0.5, _SURVEYED) for size in target.sizes.values())
+        vectors = target.lattice(xs, ys, source.frame)[0].reshape(3, -1)
+    x, y = source.positions(np.ascontiguousarray(vectors[:, np.isfinite(vectors[0])]))
+    height, width = (1, *source.sizes.values())[-2:]
+    if (inside := (x >= 0) & (x <= width) & (y >= 0) & (y <= height)).any():
+        return float(inside.mean())
+    balls = [grid.patches(whole(grid.sizes), source.frame).ball() for grid in (source, target)]
+    may_meet = np.linalg.norm(balls[0][0] - balls[1][0]) <= balls[0][1] + balls[1][1]
+    return 1 / _SURVEYED**2 if may_meet else 0.0

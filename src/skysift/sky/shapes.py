@@ -76,6 +76,11 @@ class Shapes:
         starts = np.array([0, *itertools.accumulate(map(len, terms))], np.int64)
         return Shapes(table, starts, np.concatenate(vertices), frame is not None)
 
+    def reaches(self, low: Floats, high: Floats) -> bool:
+        """Whether any may reach the box between two corners on the plane."""
+        centres = self.table["centre"][:, :2]
+        return bool((np.linalg.norm(centres - centres.clip(low, high), axis=1) <= self.table["reach"]).any())
+
     def paint(self, points: Floats, out: NDArray[np.bool_]) -> None:
         """Set `out` (y, x) where the points (3, y, x) are inside."""
         kernels.paint(self.table, self.terms, self.vertices, self.on_sphere, points, out)

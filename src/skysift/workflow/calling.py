@@ -7,17 +7,16 @@ from typing import TYPE_CHECKING, Any
 from skysift.cube.contents import Contents
 from skysift.engine.versioning import NextVersion
 from skysift.errors import InputError
-from skysift.formats.naming import expand
+from skysift.formats.naming import expand, names_store
 from skysift.store.checksum import digest
 from skysift.store.coords import coords_digest, json_attrs
 from skysift.store.folder import without_credentials
 from skysift.store.locations import folder_at
 from skysift.store.publishing import Destination
-from skysift.store.versions import is_store
 from skysift.version import __version__
 from skysift.workflow.commands import PLAIN_FILES
 from skysift.workflow.places import Place
-from skysift.workflow.steps import Step
+from skysift.workflow.steps import SEVERAL, Step
 
 if TYPE_CHECKING:
     from astropy.table import Table
@@ -47,7 +46,9 @@ def call_step(step: Step, place: Place, inputs: Mapping[str, Input], target: Nex
     options = {key: place.option(declared[key], value) for key, value in step.options.items()}
     paths = [given.path for given in inputs.values()]
     named = [given.product or given.path for given in inputs.values()]
-    arguments = [named] if step.command.reads == "products" else paths
+    arguments: list[Any] = paths
+    if step.command.reads in SEVERAL:
+        arguments = [named if step.command.reads == "products" else paths]
     texts = [text for key, value in options.items() for text in declared[key].paths_in(value)]
 
     def states() -> dict[str, str]:
@@ -68,7 +69,7 @@ def call_step(step: Step, place: Place, inputs: Mapping[str, Input], target: Nex
 
     facts = {}
     # A step that reads only files would open and unpack them all, only to learn that none has changed.
-    if not inputs and not any(is_store(folder_at(text)) for text in texts):
+    if not inputs and not any(names_store(src.path) for text in texts for src in expand(text, stores=True)):
         facts["files"] = digest(step.function.version, options, list(states().items()))  # type: ignore[attr-defined]
         if target.previous and target.sound and target.previous.facts.get("files") == facts["files"]:
             return {}

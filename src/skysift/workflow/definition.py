@@ -2,7 +2,7 @@
 
 import os
 import posixpath
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from skysift.cluster.profiles import BUILT_IN, load_profile
@@ -12,12 +12,11 @@ from skysift.errors import InputError, OptionError
 from skysift.formats.naming import expand
 from skysift.store.folder import Folder
 from skysift.store.locations import folder_at
-from skysift.store.versions import is_store
 from skysift.workflow.commands import COMMANDS
 from skysift.workflow.places import PLACEHOLDER, Place, Tile
 from skysift.workflow.steps import CUBE, Step, check_placeholders, make_step, read_step, with_plain_keys
 
-SOURCES = ("ingest", "bin", "simulate")
+SOURCES = ("ingest", "bin", "simulate", "mosaic")
 KEEP = 3
 LOG, TILES = "_log", "_tiles"  # no step's name starts so
 _SYNONYMS = {"input": "cube", "out": "output", "products": "output", "profile": "cluster", "versions": "keep"}
@@ -68,13 +67,14 @@ def read_workflow(file: PathLike, cluster: str | None = None) -> Workflow:
         check_placeholders(settings, key, given[key], bool(tiles))
     cube = given.get(CUBE, "{tile}" if tiles and not named else None)
     steps = [
-        make_step(CUBE, run, COMMANDS[run], with_plain_keys(given[run]), (), bool(tiles))
+        make_step(CUBE, run, replace(COMMANDS[run], reads=None), with_plain_keys(given[run]), (), bool(tiles))
         for run in named
         if run != CUBE
     ]
     earlier = {CUBE: "cube"} if cube or steps else {}
     for written in given.get("steps", ()):
-        steps.append(step := read_step(written, earlier, bool(tiles)))
+        of_tiles = {CUBE, *(step.name for step in steps if step.per_tile)} if tiles else None
+        steps.append(step := read_step(written, earlier, of_tiles))
         is_regions = str(step.file).lower().endswith(".reg")  # which no later step can read
         earlier[step.name] = ".reg" if is_regions else str(step.command.makes)
     if not steps:
@@ -129,10 +129,10 @@ def _check_paths(workflow: Workflow) -> None:
     for step in workflow.steps:
         for key, value in step.options.items():
             for text in step.declared[key].paths_in(value):
-                if PLACEHOLDER.search(text) or is_store(folder_at(place.path(text))):
+                if PLACEHOLDER.search(text):
                     continue
                 try:
-                    expand(place.pattern(text))
+                    expand(place.pattern(text), stores=True)
                 except InputError as error:
                     advice = "" if "://" in text else " Paths are relative to this file."
                     raise step.settings.error(key, f"{error}{advice}") from None

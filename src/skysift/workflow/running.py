@@ -13,7 +13,7 @@ from skysift.wording import first_few, some
 from skysift.workflow.definition import Workflow, read_workflow
 from skysift.workflow.run_log import write_log
 from skysift.workflow.sequence import Results, run_steps
-from skysift.workflow.tiles import find_tiles, merge_tables, removed_tiles, run_tiles
+from skysift.workflow.tiles import find_tiles, join_tiles, removed_tiles, run_tiles
 from skysift.workflow.updating import RunSettings
 
 WorkflowFile = Annotated[PathLike, Option("The workflow's YAML file.", path, "WORKFLOW")]
@@ -50,7 +50,7 @@ def run_workflow(
     tiles = find_tiles(plan) if plan.tiles else []
     with _run_settings(plan, dry_run) as run_settings:
         by_tile = run_tiles(plan, tiles, run_settings) if tiles else {}
-        whole = merge_tables(plan, by_tile, run_settings) if tiles else run_steps(plan, None, run_settings)
+        whole = join_tiles(plan, by_tile, run_settings) if tiles else run_steps(plan, None, run_settings)
         removed = removed_tiles(plan, tiles) if tiles else []
         error = _error(whole, by_tile)
         summary: dict[str, Any] = {"steps": whole.outcomes, "dry_run": dry_run}

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import os
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from skysift.errors import explained
@@ -12,7 +13,7 @@ from skysift.store.versions import Version, current
 from skysift.workflow.calling import Input, call_step
 from skysift.workflow.definition import Workflow
 from skysift.workflow.places import Tile
-from skysift.workflow.steps import CUBE
+from skysift.workflow.steps import CUBE, Step
 from skysift.workflow.updating import Make, Outcome, RunSettings, pending, update
 
 
@@ -44,23 +45,35 @@ class Results:
                 product.path, version.facts.get("content"), None if file else folder.path
             )
 
+    def run(
+        self,
+        step: Step,
+        inputs: Sequence[str],
+        workflow: Workflow,
+        tile: Tile | None,
+        run_settings: RunSettings,
+    ) -> None:
+        """Update a step's product, unless one of these inputs has failed or is still to be made."""
+        lacking = [name for name in inputs if name not in self.inputs]
+        if failed := [name for name in lacking if "changed" not in self.outcomes[name]]:
+            self.outcomes[step.name] = {"skipped": f"it needs {', '.join(failed)}"}
+        elif lacking:
+            self.outcomes[step.name] = pending(lacking)
+        else:
+            given = {name: self.inputs[name] for name in inputs}
+            maker = functools.partial(call_step, step, workflow.place(tile), given)
+            self.attempt(step.name, workflow.products(tile) / step.name, step.file, maker, run_settings)
+
 
 def run_steps(workflow: Workflow, tile: Tile | None, run_settings: RunSettings) -> Results:
-    place, products, results = workflow.place(tile), workflow.products(tile), Results()
+    """Those of one tile, or all steps of a workflow that has none."""
+    place, results = workflow.place(tile), Results()
     if workflow.cube is not None:
         cube = folder_at(place.path(workflow.cube))
         with contextlib.suppress(OSError):  # which the first step that reads it will report
             cube = current(cube)  # if another workflow makes it, all steps read the same version
         results.inputs[CUBE] = Input(cube.path)
     for step in workflow.steps:
-        lacking = [name for name in step.inputs if name not in results.inputs]
-        if failed := [name for name in lacking if "changed" not in results.outcomes[name]]:
-            results.outcomes[step.name] = {"skipped": f"it needs {', '.join(failed)}"}
-        elif lacking:
-            results.outcomes[step.name] = pending(lacking)
-        else:
-            maker = functools.partial(
-                call_step, step, place, {name: results.inputs[name] for name in step.inputs}
-            )
-            results.attempt(step.name, products / step.name, step.file, maker, run_settings)
+        if step.per_tile == (tile is not None):
+            results.run(step, step.inputs, workflow, tile, run_settings)
     return results

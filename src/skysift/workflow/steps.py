@@ -1,11 +1,12 @@
 """A step as a workflow's file gives it, checked against the options that its command declares."""
 
+import dataclasses
 import functools
 import os
 import pkgutil
 import re
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from types import ModuleType
@@ -23,6 +24,7 @@ from skysift.workflow.places import PLACEHOLDER
 CUBE = "cube"
 RUNNABLE = [name for name, command in COMMANDS.items() if command.makes]
 _NAME = re.compile(r"[^\W_][\w\u0300-\u036f.+ -]{0,99}(?<![. ])")
+SEVERAL = ("cubes", "products")  # what a command reads whose first argument is a list
 _OWN_KEYS = ("name", "run", "input")
 _ENDINGS = {".fits": (".fits", ".fit", ".fts", ".gz", ".ftz"), ".html": (".html", ".htm")}
 
@@ -36,6 +38,7 @@ class Step:
     options: dict[str, Any]  # text, or lists of it
     file: str | None  # the name of its product, if that is one file
     settings: Section
+    per_tile: bool  # else it runs once, after all tiles if there are any
 
     @property
     def function(self) -> Callable[..., Any]:
@@ -46,10 +49,13 @@ class Step:
         return {name: option for name, (_, option) in declared(self.function).items()}
 
 
-def read_step(written: Section, earlier: Mapping[str, str], has_tiles: bool) -> Step:
-    """`earlier` says what each step so far makes."""
+def read_step(written: Section, earlier: Mapping[str, str], of_tiles: Collection[str] | None) -> Step:
+    """`earlier` says what each step so far makes. `of_tiles`, if there are tiles, are those made for each."""
     settings = with_plain_keys(written)
     run, command = _command(settings)
+    names_cubes = command.reads == "cubes" and settings.get("cubes") is not None
+    if names_cubes:
+        command = dataclasses.replace(command, reads=None)
     name = settings.get("name") or run
     if not isinstance(name, str) or not _NAME.fullmatch(name):
         raise settings.error(
@@ -60,9 +66,17 @@ def read_step(written: Section, earlier: Mapping[str, str], has_tiles: bool) -> 
         raise settings.error("name", f"the name {name!r} is taken. Give each step a `name` of its own.")
     if name == CUBE and command.reads:
         raise settings.error("name", f"{CUBE!r} stands for the workflow's cube. Choose another name.")
-    return make_step(
-        name, run, command, settings, _inputs(settings, run, command.reads, earlier), has_tiles, _OWN_KEYS
-    )
+    inputs = _inputs(settings, run, command.reads, earlier)
+    per_tile = of_tiles is not None and command.reads != "cubes"
+    if names_cubes:
+        per_tile &= any(PLACEHOLDER.search(str(_unbraced(text))) for text in _listed(settings["cubes"]))
+    elif per_tile and (of_survey := tuple(name for name in inputs if name not in (of_tiles or ()))):
+        if of_survey != inputs and settings.get("input") is not None:
+            raise settings.error(
+                "input", f"{of_survey[0]!r} is made once, and the other inputs for each tile. Name one kind."
+            )
+        inputs, per_tile = of_survey, False
+    return make_step(name, run, command, settings, inputs, per_tile, _OWN_KEYS)
 
 
 def make_step(
@@ -99,7 +113,7 @@ def make_step(
         except OptionError as error:
             raise settings.error(None, str(error)) from None
     file = _file(settings, name, str(command.makes), output) if is_file else None
-    return Step(name, run, command, inputs, options, file, settings)
+    return Step(name, run, command, inputs, options, file, settings, has_tiles)
 
 
 def with_plain_keys(written: Section) -> Section:
@@ -178,16 +192,18 @@ def _inputs(settings: Section, run: str, reads: str | None, earlier: Mapping[str
         if given is not None:
             raise settings.error("input", f"{run} reads no other step. Remove `input`.")
         return ()
-    fitting = {"cube": ("cube",), "store": ("cube", "maps"), "products": ("cube", "maps", TABLE)}[reads]
+    fitting = {"store": ("cube", "maps"), "products": ("cube", "maps", TABLE)}.get(reads, ("cube",))
     suitable = [name for name, makes in earlier.items() if makes in fitting]
     if not suitable:
         raise settings.error(
-            "run", f"{run} has nothing to read. Add `cube:`, `ingest:` or `bin:` to the file."
+            "run",
+            f"{run} has nothing to read. {'Give it `cubes:`, or add' if reads == 'cubes' else 'Add'} "
+            "`cube:`, `ingest:` or `bin:` to the file.",
         )
     if given is None:
         return tuple(suitable) if reads == "products" else (suitable[0],)
     names = given if isinstance(given, list) else [given]
-    if not names or (len(names) > 1 and reads != "products"):
+    if not names or (len(names) > 1 and reads not in SEVERAL):
         raise settings.error("input", f"{run} reads one step. Name one of {', '.join(suitable)}.")
     for name in map(str, names):
         if name not in earlier:

@@ -1,4 +1,4 @@
-"""Run a workflow for each tile of a survey, and merge their source tables."""
+"""Run a workflow for each tile of a survey, merge their source tables, and run the steps that join them."""
 
 import contextlib
 import contextvars
@@ -100,10 +100,33 @@ def run_tiles(workflow: Workflow, tiles: list[Tile], run_settings: RunSettings) 
         pool.shutdown(wait=False, cancel_futures=True)
 
 
-def merge_tables(workflow: Workflow, by_tile: Mapping[str, Results], run_settings: RunSettings) -> Results:
+def join_tiles(workflow: Workflow, by_tile: Mapping[str, Results], run_settings: RunSettings) -> Results:
+    """The products of the whole survey: merged tables, mosaics, and what is made from those."""
+    results = _merge_tables(workflow, by_tile, run_settings)
+    once = [step.name for step in workflow.steps if not step.per_tile]
+    for step in (step for step in workflow.steps if not step.per_tile):
+        inputs = [name for name in step.inputs if name in once]
+        wanted = [(tile, name) for tile in by_tile for name in step.inputs if name not in once]
+        lacking = [(tile, name) for tile, name in wanted if name not in by_tile[tile].inputs]
+        if any("changed" in by_tile[tile].outcomes[name] for tile, name in lacking):
+            results.outcomes[step.name] = pending(["the tiles' cubes"])
+        elif wanted and len(lacking) == len(wanted):
+            results.outcomes[step.name] = {"skipped": "every tile failed"}
+        else:  # as in a merged table, a tile that failed is left out
+            cubes = {
+                f"{tile}/{name}": cube for tile, name in wanted if (cube := by_tile[tile].inputs.get(name))
+            }
+            results.inputs |= cubes
+            results.run(step, [*inputs, *cubes], workflow, None, run_settings)
+            if lacking:
+                results.outcomes[step.name]["missing_tiles"] = list(dict(lacking))
+    return results
+
+
+def _merge_tables(workflow: Workflow, by_tile: Mapping[str, Results], run_settings: RunSettings) -> Results:
     """As in a run from scratch, a tile that failed is left out."""
     results = Results()
-    for step in (step for step in workflow.steps if step.command.makes == TABLE):
+    for step in (step for step in workflow.steps if step.per_tile and step.command.makes == TABLE):
         done = {tile: own for tile, own in by_tile.items() if step.name in own.versions}
         if any("changes" not in own.versions[step.name].facts for own in done.values()):
             continue  # only lists of sources merge

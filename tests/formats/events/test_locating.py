@@ -14,7 +14,7 @@ from numpy.testing import assert_array_equal
 
 import skysift
 from skysift import InputError
-from skysift.formats.events.grids import described_grid
+from skysift.formats.maps.grids import described_grid
 from skysift.sky.image import ImageGeometry
 
 SHAPE = (30, 50)

@@ -11,7 +11,7 @@ from regions import PixCoord, Regions
 from skysift.errors import InputError
 from skysift.formats.naming import Src
 from skysift.formats.regions.masks import RegionMask
-from skysift.formats.regions.reading import from_text, read_regions
+from skysift.formats.regions.reading import read_regions, text_regions
 from skysift.sky.physical import PhysicalAxis
 from skysift.store.arrays import Cache
 
@@ -20,7 +20,9 @@ Y, X = np.indices((90, 110)) + 1.0
 
 
 def mask_of(text, geometry=FIELD, physical=None):
-    return RegionMask(from_text(text, "a.reg"), geometry, physical or (PhysicalAxis(),) * 2).read({}, Cache())
+    return RegionMask(text_regions(text, "a.reg"), geometry, physical or (PhysicalAxis(),) * 2).read(
+        {}, Cache()
+    )
 
 
 def by_regions(text):

@@ -9,14 +9,14 @@ from typing import TYPE_CHECKING, Annotated, Any, cast
 import numpy as np
 import xarray as xr
 
-from skysift.config.options import A_PATH, Option, Overwrite, PathLike, path, whole
+from skysift.config.options import A_PATH, Option, Overwrite, PathLike
 from skysift.engine.copying import Copy, copy_grid
 from skysift.engine.grid import Block, Grid, tiled_grid
 from skysift.engine.passes import BlockOutput, Pass, Summary
 from skysift.engine.plans import Inputs, MapPlan
 from skysift.engine.targets import Output, Target, analysis, target_for
 from skysift.errors import DamageError, InputError, OptionError
-from skysift.formats.events import energies, grids, positions
+from skysift.formats.events import energies, positions
 from skysift.formats.events.expressions import Expression
 from skysift.formats.events.good_times import GoodTimes, assigned, read_good_times
 from skysift.formats.events.placing import REASONS, Rules
@@ -26,12 +26,12 @@ from skysift.formats.files import InputFile
 from skysift.formats.fits import clocks
 from skysift.formats.fits.axes import Axis
 from skysift.formats.fits.hdus import read_hdus
-from skysift.formats.maps.derived import OnSky
+from skysift.formats.maps import grids
 from skysift.formats.maps.edges import EnergyEdges
 from skysift.formats.maps.reader import MapGrid
 from skysift.formats.naming import expand, src_list
+from skysift.formats.sky_masks import OnSky
 from skysift.schema import VARIABLES, Variable
-from skysift.sky.healpix import parse_frame
 from skysift.sky.image import ImageGeometry
 from skysift.store.arrays import Array, Cache
 from skysift.store.folder import Folder
@@ -40,7 +40,6 @@ from skysift.store.scratch import Scratch
 from skysift.wording import first_few
 
 if TYPE_CHECKING:
-    from astropy.coordinates import SkyCoord
     from astropy.time import Time
     from astropy.units import Quantity
 
@@ -70,13 +69,7 @@ def _gti(value: Any) -> list[str]:
     return [word for word in words if not re.fullmatch(_NO, word)]
 
 
-def _like(value: Any) -> xr.Dataset | str:
-    if isinstance(value, xr.DataArray):
-        return value.to_dataset(name="counts")
-    return value if isinstance(value, xr.Dataset) else path(value)
-
-
-@analysis(VERSION, name="bin")
+@analysis(VERSION, name="bin", check=grids.check_one_grid)
 def bin_events(
     events: Annotated[
         PathLike | Sequence[PathLike],
@@ -91,26 +84,14 @@ def bin_events(
     *,
     like: Annotated[
         xr.Dataset | PathLike | None,
-        Option("Take the grid and the bands of this map or cube.", _like, "MAP", paths=A_PATH),
+        Option("Take the grid and the bands of this map or cube.", grids.like_value, "MAP", paths=A_PATH),
     ] = None,
-    pixel_size: Annotated[
-        "str | Quantity | None", Option("An image with pixels of this size: 0.1deg.", grids.angles, "ANGLE")
-    ] = None,
-    nside: Annotated[int | None, Option("A HEALPix map of this NSIDE.", whole(1), "N")] = None,
-    center: Annotated[
-        "str | Sequence[float] | SkyCoord | None",
-        Option("The middle of the grid, in its frame.", grids.position, "LON,LAT"),
-    ] = None,
-    width: Annotated[
-        "str | Quantity | None",
-        Option("The grid's extent: 10deg or 20,10deg. Without it, the whole sky.", grids.angles, "W[,H]"),
-    ] = None,
-    frame: Annotated[
-        str | None, Option("The grid's frame; icrs unless given.", parse_frame, "icrs|galactic|ecliptic")
-    ] = None,
-    projection: Annotated[
-        str | None, Option("The image's projection; TAN up to 30°, else CAR.", grids.projection_code, "CODE")
-    ] = None,
+    pixel_size: grids.PixelSize = None,
+    nside: grids.Nside = None,
+    center: grids.Center = None,
+    width: grids.Width = None,
+    frame: grids.FrameName = None,
+    projection: grids.ProjectionCode = None,
     energy_edges: EnergyEdges = None,
     time_edges: Annotated[
         "str | Time | Quantity | None",
@@ -163,8 +144,6 @@ def bin_events(
     channels = None
     if like is None:
         layout = grids.described_grid(center, width, pixel_size, projection, nside, frame)
-    elif any(value is not None for value in (center, width, pixel_size, projection, nside)):
-        raise OptionError("--like gives the grid, so it cannot be described as well. Drop one of the two.")
     else:
         layout, origins, channels = grids.grid_like(like, frame)
     layout = grids.with_bins(layout, cast(Axis | None, energy_edges), cast(Axis | None, time_edges))

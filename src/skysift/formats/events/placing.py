@@ -12,7 +12,6 @@ import numpy as np
 from skysift.errors import InputError
 from skysift.formats.events.energies import EnergyColumn, band_edges, channel_edges
 from skysift.formats.events.expressions import Expression
-from skysift.sky.frames import CelestialFrame
 from skysift.formats.events.good_times import GoodTimes, TimeCut, check_same_place, own_time_cuts
 from skysift.formats.events.intervals import OverlappingBins
 from skysift.formats.events.locating import Locator
@@ -23,6 +22,7 @@ from skysift.formats.fits.channels import ChannelSelection
 from skysift.formats.fits.clocks import Clock, epoch_edges, is_barycentred
 from skysift.formats.fits.tables import RawRows, Table
 from skysift.kernels.types import Floats
+from skysift.sky.frames import CelestialFrame
 from skysift.sky.geometry import Geometry
 
 GTI = "--gti"  # the name of that cut, which no expression can have

@@ -11,10 +11,10 @@ from astropy.io import fits
 
 from skysift.config.options import items
 from skysift.errors import InputError
-from skysift.sky.frames import CelestialFrame, plain_projection, to_native, to_plane
 from skysift.formats.fits.tables import EventColumn, RawRows, Table
 from skysift.formats.maps.sky_headers import image_geometry
 from skysift.kernels.types import Floats
+from skysift.sky.frames import CelestialFrame, plain_projection, to_native, to_plane
 from skysift.sky.healpix import frame_name
 from skysift.sky.image import SKY_AXES
 from skysift.sky.sphere import to_lonlat

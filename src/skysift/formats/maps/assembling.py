@@ -11,15 +11,17 @@ import xarray as xr
 from skysift.errors import InputError
 from skysift.formats.fits.axes import Axis
 from skysift.formats.maps.derived import Interpolated, Squeezed, Stacked
-from skysift.formats.maps.matching import on_axes, on_grid, same_bins
+from skysift.formats.maps.matching import grids_differ, on_axes, on_grid, resampled, same_bins
 from skysift.formats.maps.reader import MapGrid, MapReader, SkyMap
 from skysift.formats.maps.units import exposures_in_one_unit, models_in_one_unit
 from skysift.formats.naming import Src, expand
+from skysift.formats.regions.masks import RegionMask
+from skysift.formats.regions.reading import RegionFile
 from skysift.schema import PLURAL
-from skysift.sky.geometry import geometry_of
-from skysift.sky.image import ImageGeometry
 from skysift.store.arrays import Array
 from skysift.store.locations import folder_at
+
+_NEVER_RESAMPLED = "Counts are never resampled: ingest each on its own, and add them with `skysift mosaic`."
 
 
 def read_counts(reader: MapReader, sources: Sequence[Src], dim: str) -> tuple[SkyMap, list[int]]:
@@ -36,8 +38,8 @@ def read_counts(reader: MapReader, sources: Sequence[Src], dim: str) -> tuple[Sk
     maps = [first]
     for src in sources[1:]:
         found = reader.read(src, "counts", first.geometry)
-        on_grid(first, found)  # both ways, so that no pixel with counts is dropped
-        maps.append(on_grid(found, first))
+        on_grid(first, found, _NEVER_RESAMPLED)  # both ways, so that no pixel with counts is dropped
+        maps.append(on_grid(found, first, _NEVER_RESAMPLED))
     counts = stack(maps, dim) if len(maps) > 1 or dim == "time" else first
     bands = counts.axis(dim) if dim == "energy" and len(maps) > 1 else None
     if (
@@ -54,17 +56,18 @@ def read_counts(reader: MapReader, sources: Sequence[Src], dim: str) -> tuple[Sk
 
 def read_like(reader: MapReader, texts: Sequence[str], role: str, counts: MapGrid, dim: str) -> SkyMap:
     """One file for the whole cube, or one for each band or epoch."""
-    sources = [src for text in texts for src in expand(text)]
-    maps = [on_grid(reader.read(src, role, counts.geometry), counts) for src in sources]
+    maps = [_read(reader, src, role, counts) for text in texts for src in expand(text, stores=True)]
     if role == "exposure":
         maps = exposures_in_one_unit(maps)
-    elif role == "model":
+    elif role in ("model", "uncertainty"):
         maps = models_in_one_unit(maps)
     if role == "exposure" and (len(maps) == 1 or dim != "energy"):
         maps = [_at_band_centres(found, counts) for found in maps]
-    if role in ("mask", "exclude", "exposure") and len(maps) == 1:  # these may serve any band
+    # Resampling comes after the interpolation in energy, which then has fewer pixels to work on.
+    maps = [resampled(m, counts, role) if reader.resample and grids_differ(m, counts) else m for m in maps]
+    if role in ("mask", "exclude", "exposure", "psf_scale") and len(maps) == 1:  # these may serve any band
         maps = [dataclasses.replace(maps[0], band=None)]
-    if len(maps) == 1 and not ((axis := counts.axis(dim)) and axis.size == 1):
+    if len(maps) == 1 and (role == "psf_scale" or not ((axis := counts.axis(dim)) and axis.size == 1)):
         return on_axes(maps[0], counts)
     stacked = stack(maps, dim, dated=False)
     if (size := stacked.array.sizes[dim]) != (wanted := (counts.axis(dim) or Axis(dim, 1)).size):
@@ -76,6 +79,38 @@ def read_like(reader: MapReader, texts: Sequence[str], role: str, counts: MapGri
     if role == "model" and dim == "time" and (epochs := counts.axis("time")):
         _check_periods(maps, epochs)
     return on_axes(stacked, counts)
+
+
+def _read(reader: MapReader, src: Src, role: str, counts: MapGrid) -> SkyMap:
+    """On the grid of the counts, unless it is to be resampled."""
+    if (regions := reader.regions(src)) is not None:
+        return SkyMap(
+            regions.label,
+            counts.geometry,
+            undistorted=counts.undistorted,
+            array=_region_mask(regions, src, role, counts),
+        )
+    found = reader.read(src, role, counts.geometry)
+    if reader.resample and grids_differ(found, counts):
+        return found
+    way = "Add --resample" if reader.resample is not None else "Give it to `skysift ingest --resample`"
+    return on_grid(found, counts, f"{way}, or make both on the same grid.")
+
+
+def _region_mask(regions: RegionFile, src: Src, role: str, counts: MapGrid) -> Array:
+    if role not in ("mask", "exclude"):
+        raise InputError(f"{src} holds regions, and no {role}. Give regions to --mask or --exclude.")
+    if role == "exclude" and regions.excluded and not regions.terms:
+        raise InputError(
+            f"{src} holds only exclusions, so it stands for all that lies outside them. To drop what lies "
+            "inside them, give it to `skysift ingest --mask`, or remove their minus signs."
+        )
+    mask = RegionMask(regions, counts.geometry, counts.physical)
+    mask.location = folder_at(src.path)
+    if mask.is_empty():
+        cause = "Are its coordinates those of this image?" if regions.terms else "It lists no shape."
+        warnings.warn(f"{src} holds no pixel of {counts.label}. {cause}", stacklevel=2)
+    return mask
 
 
 def _check_periods(maps: Sequence[SkyMap], epochs: Axis) -> None:
@@ -94,14 +129,8 @@ def _check_periods(maps: Sequence[SkyMap], epochs: Axis) -> None:
 
 def map_for_cube(text: str, role: str, coords: xr.Dataset, sizes: dict[str, int], reader: MapReader) -> Array:
     """A map on the grid of a cube that exists already, given its coordinates and sizes."""
-    geometry = geometry_of(coords)
-    if geometry is None and not {"y", "x"} <= set(sizes):
-        raise InputError(f"The cube has no y and x, and no HEALPix geometry, so {text} cannot be laid on it.")
-    geometry = geometry or ImageGeometry.of(None, (sizes["y"], sizes["x"]))
-    axes = tuple(
-        Axis.from_coords(coords, dim, size) for dim, size in sizes.items() if dim not in geometry.sizes
-    )
-    return read_like(reader, [text], role, MapGrid("the cube", geometry, axes), "energy").array
+    grid = dataclasses.replace(MapGrid.of_cube("the cube", coords, sizes), band=None)
+    return read_like(reader, [text], role, grid, "energy").array
 
 
 def stack(maps: Sequence[SkyMap], dim: str, dated: bool = True) -> SkyMap:
@@ -147,6 +176,7 @@ def stack(maps: Sequence[SkyMap], dim: str, dated: bool = True) -> SkyMap:
         (joined, *others),
         first.band if dim != "energy" else None,
         grid.undistorted,
+        grid.physical,
         array=array,
         units=first.units,
     )

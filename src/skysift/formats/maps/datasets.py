@@ -1,4 +1,4 @@
-"""The model, exposure and mask that dataset files hold beside their counts, as gammapy's do."""
+"""The maps that dataset files and stores hold beside their counts, as gammapy's and our own do."""
 
 import warnings
 from collections.abc import Sequence
@@ -8,7 +8,7 @@ from skysift.cube.arrays import Broadcast, Scalar, Usable, broadcast_sizes
 from skysift.errors import InputError
 from skysift.formats.maps.assembling import read_like
 from skysift.formats.maps.derived import Stacked
-from skysift.formats.maps.reader import ROLES, MapGrid, MapReader, SkyMap, is_map
+from skysift.formats.maps.reader import ROLES, MapGrid, MapReader, SkyMap
 from skysift.formats.maps.units import exposures_in_one_unit
 from skysift.schema import COMPONENT
 from skysift.store.arrays import Array
@@ -58,6 +58,30 @@ class Datasets:
         stacked = self._stacked([found.array for found in exposures_in_one_unit(maps)])
         return SkyMap(maps[0].label, counts.geometry, array=stacked, units=maps[0].units)
 
+    def uncertainty(self, counts: MapGrid) -> SkyMap | None:
+        """Each file's own. The model of one that has none is exact."""
+        maps = [
+            read_like(self.reader, [src], "uncertainty", own, self.dim)
+            if (src := self._one(path, "uncertainty"))
+            else None
+            for path, own in self._grids(counts)
+        ]
+        first = next(filter(None, maps), None)
+        if first is None or len(maps) == 1:
+            return first
+        stacked = self._stacked([found.array if found else Scalar(0.0) for found in maps])
+        return SkyMap(first.label, counts.geometry, array=stacked)
+
+    def psf_scale(self) -> list[str]:
+        """As `--psf-scale` would name it. A cube has one for all planes, so a stack's are left out."""
+        sources = [src for path in self._paths() if (src := self._one(path, "psf_scale"))]
+        if sources and len(self._paths()) > 1:
+            warnings.warn(
+                "The datasets' PSF_SCALE maps are left out. Name one with --psf-scale.", stacklevel=2
+            )
+            return []
+        return sources
+
     def mask(self, counts: MapGrid) -> Array | None:
         """Each file's masks apply to its own planes. One that has none keeps all its pixels."""
         masks = [
@@ -92,13 +116,18 @@ class Datasets:
             own = slice(start, start + size)
             axes = tuple(axis.part(own) if axis.name == self.dim else axis for axis in counts.axes)
             label = without_credentials(path)
-            grids.append((path, MapGrid(label, counts.geometry, axes, counts.band, counts.undistorted)))
+            grids.append(
+                (
+                    path,
+                    MapGrid(label, counts.geometry, axes, counts.band, counts.undistorted, counts.physical),
+                )
+            )
             start += size
         return grids
 
     def _maps(self, path: str) -> set[str]:
         """The names of a file's maps. A lone one is the counts, whatever its name."""
-        names = {hdu.name for hdu in self.reader.hdus(path)[1] if is_map(hdu)}
+        names = self.reader.map_names(path)
         return names if len(names) > 1 else set()
 
     def _named(self, path: str, role: str) -> list[str]:

@@ -1,4 +1,4 @@
-"""Arrays that ingest makes of others: stacked, scaled, interpolated, or turned into a mask."""
+"""Arrays that ingest makes of others: stacked, scaled or interpolated."""
 
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -7,12 +7,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from skysift.cube.arrays import Derived
-from skysift.engine.grid import tiled_grid
 from skysift.schema import Region, in_order
-from skysift.sky.image import ImageGeometry
-from skysift.store.arrays import Array, Cache, ChunkedArray, regular_edges
-from skysift.store.checksum import digest
-from skysift.store.layout import Index
+from skysift.store.arrays import Array, Cache
 
 
 class Squeezed(Derived):
@@ -89,20 +85,3 @@ class Interpolated(Derived):
             pair = array.read(part, cache).astype(np.float64)
             planes.append((1 - share) * pair.take(0, axis) + share * pair.take(-1, axis))
         return np.stack(planes, axis).astype(self.dtype)
-
-
-class OnSky(ChunkedArray):
-    """True for the pixels whose centres lie on the sky, which the corners of an Aitoff map do not."""
-
-    def __init__(self, geometry: ImageGeometry) -> None:
-        self._geometry, self.chunks = geometry, tiled_grid(geometry.sizes).block_shape
-        self.dims, self.shape, self.dtype = ("y", "x"), tuple(geometry.sizes.values()), np.dtype(bool)
-        self.edges = regular_edges(self.shape, self.chunks)
-
-    def load(self, index: Index, cache: Cache) -> NDArray[Any]:
-        spans = zip(self.dims, index, self.chunks, strict=True)
-        region = {dim: slice(i * size, (i + 1) * size) for dim, i, size in spans}
-        return np.isfinite(self._geometry.centres(region)[1])
-
-    def identity(self) -> str:
-        return digest(self._geometry)

@@ -7,26 +7,29 @@ import warnings
 from collections.abc import Mapping, Sequence
 from typing import Annotated, Any, cast
 
-from skysift.config.options import A_PATH, Option, Ordering, Overwrite, PathLike, choice, path
+from skysift.config.options import A_PATH, Option, Ordering, Overwrite, PathLike, choice, flag, path
 from skysift.cube.arrays import Sum, Usable
-from skysift.engine.copying import copy_passes
+from skysift.engine.copying import Copy, copy_passes
 from skysift.engine.plans import Inputs, MapPlan
 from skysift.engine.runners import Runner
 from skysift.engine.targets import Output, analysis, target_for
-from skysift.errors import OptionError
+from skysift.errors import InputError, OptionError
 from skysift.formats.fits.axes import Axis
 from skysift.formats.maps.assembling import read_counts, read_like
 from skysift.formats.maps.datasets import Datasets
-from skysift.formats.maps.derived import OnSky
 from skysift.formats.maps.edges import EnergyEdges
 from skysift.formats.maps.matching import same_bins
 from skysift.formats.maps.reader import MapReader, SkyMap
 from skysift.formats.maps.units import models_in_one_unit, unit_name
 from skysift.formats.naming import Src, expand, src_list
-from skysift.schema import COMPONENT, PLURAL, check_components
+from skysift.formats.sky_masks import OnSky
+from skysift.formats.text_input import TextInput
+from skysift.schema import COMPONENT, PLURAL, SPATIAL, check_components
 from skysift.sky.healpix import parse_frame
 from skysift.sky.image import ImageGeometry
 from skysift.store.arrays import Array
+from skysift.store.coords import coords_digest
+from skysift.wording import show_sizes
 
 _NAMED = r"(?s)(?:(?P<name>[A-Za-z0-9][A-Za-z0-9_-]*)\s*=\s*)?(?P<path>.+)"
 Sources = PathLike | Sequence[PathLike] | None
@@ -50,7 +53,7 @@ def _check(options: Mapping[str, Any]) -> None:
 def read_fits(
     dataset: Annotated[
         PathLike | None,
-        Option("One file with the counts, and perhaps the rest.", path, "DATASET", paths=A_PATH),
+        Option("One file or store with the counts, and perhaps the rest.", path, "DATASET", paths=A_PATH),
     ] = None,
     *,
     counts: Annotated[Sources, Option("The counts.", src_list, "SRC", repeated=True, paths=A_PATH)] = None,
@@ -59,14 +62,36 @@ def read_fits(
         Option("Expected counts. Named ones add up.", _models, "[NAME=]SRC", repeated=True, paths=_NAMED),
     ] = None,
     mask: Annotated[
-        Sources, Option("Keep the pixels that are not 0 here.", src_list, "SRC", repeated=True, paths=A_PATH)
+        Sources,
+        Option(
+            "Keep the pixels that are not 0 here, or in these regions.",
+            src_list,
+            "SRC",
+            repeated=True,
+            paths=A_PATH,
+        ),
     ] = None,
     exclude: Annotated[
-        Sources, Option("Drop the pixels that are not 0 here.", src_list, "SRC", repeated=True, paths=A_PATH)
+        Sources,
+        Option(
+            "Drop the pixels that are not 0 here, or in these regions.",
+            src_list,
+            "SRC",
+            repeated=True,
+            paths=A_PATH,
+        ),
     ] = None,
     exposure: Annotated[
         Sources, Option("The exposure; 0 is masked.", src_list, "SRC", repeated=True, paths=A_PATH)
     ] = None,
+    uncertainty: Annotated[
+        Sources, Option("The 1σ error of the model, in counts.", src_list, "SRC", repeated=True, paths=A_PATH)
+    ] = None,
+    psf_scale: Annotated[
+        PathLike | None,
+        Option("The factor by which the PSF is wider at each pixel.", path, "SRC", paths=A_PATH),
+    ] = None,
+    resample: Annotated[bool, Option("Bring maps on other grids to the grid of the counts.", flag)] = False,
     energy_edges: EnergyEdges = None,
     stack: Annotated[
         str, Option("What several files are: bands or epochs.", choice("energy", "time"), "energy|time")
@@ -76,10 +101,11 @@ def read_fits(
     output: Output = None,
     overwrite: Overwrite = False,
 ) -> MapPlan:
-    """Make a cube from FITS images, FITS cubes, HEALPix maps or .npy arrays.
+    """Make a cube from FITS images, FITS cubes, HEALPix maps, .npy arrays or stores.
 
-    SRC is a path, path[HDU] with a name or a number, or a quoted glob with one file for each band.
-    Every value is checked, and all maps must be on the grid and the bands of the counts.
+    SRC is a path, path[HDU] with a name or a number, store[VARIABLE], or a quoted glob with one file for
+    each band. Every value is checked. All maps must be on the bands of the counts, and on their grid
+    unless --resample is given.
 
     Returns
     -------
@@ -92,25 +118,43 @@ def read_fits(
         "mask": mask,
         "exclude": exclude,
         "exposure": exposure,
+        "uncertainty": uncertainty,
+        "psf_scale": psf_scale,
     }
-    reader = MapReader(target_for(output).scratch, ordering, frame)
+    reader = MapReader(target_for(output).scratch, ordering, frame, resample)
     cube, variables = _variables(reader, dataset, given, stack, cast(Axis | None, energy_edges))
     reader.check_options()
     arrays = {name: found.array for name, found in variables.items()}
     labels = {name: found.label for name, found in variables.items()}
     units = unit_name(variables["exposure"].units) if "exposure" in variables else None
     copies = copy_passes(arrays, labels, units, is_stored=output is not None)
+    if resample:
+        copies = list(map(_planes_together, copies))
     if output is None:
         for copy in copies:  # a bad file is refused now, not at some later use
             Runner("ingest").run(copy)
     options = {"dataset": dataset, **given, "energy_edges": energy_edges and str(energy_edges)}
-    return MapPlan(Inputs(cube.coords(), list(arrays.values())), copies, options=options)
+    stores = list(reader.stores.values())
+    # A file's stamp covers its header, but those of a store's arrays do not cover its coordinates.
+    described = [TextInput(coords_digest(store.coords)) for store in stores]
+    origins = [origin for store in stores for origin in store.origins]
+    return MapPlan(Inputs(cube.coords(), [*arrays.values(), *described], origins), copies, options=options)
+
+
+def _planes_together(copy: Copy) -> Copy:
+    """All bands and epochs of a tile in one task, so that they share the work of placing its pixels."""
+    grid = copy.grid
+    group = (
+        own if dim in SPATIAL else count
+        for dim, own, count in zip(grid.dims, grid.group, grid.counts, strict=True)
+    )
+    return dataclasses.replace(copy, grid=dataclasses.replace(grid, group=tuple(group)))
 
 
 def _counts_sources(dataset: PathLike | None, counts: list[str] | None) -> list[Src]:
     """--counts may choose among the HDUs of the dataset files."""
-    named = [src for text in counts or () for src in expand(text)]
-    files = [] if dataset is None else expand(os.fspath(dataset))
+    named = [src for text in counts or () for src in expand(text, stores=True)]
+    files = [] if dataset is None else expand(os.fspath(dataset), stores=True)
     if named and files and {src.path for src in named} != {src.path for src in files}:
         raise OptionError(
             f"Both the dataset {dataset} and --counts name counts. Give one of them; and put a glob in "
@@ -147,6 +191,17 @@ def _variables(
         variables["exposure"] = read_like(reader, given["exposure"], "exposure", counts, dim)
     elif exposure := datasets.exposure(counts):
         variables["exposure"] = exposure
+    if given["uncertainty"]:
+        variables["uncertainty"] = read_like(reader, given["uncertainty"], "uncertainty", like, dim)
+    elif not given["model"] and (
+        uncertainty := datasets.uncertainty(like)
+    ):  # it is that of the dataset's model
+        variables["uncertainty"] = uncertainty
+    if scales := [given["psf_scale"]] if given["psf_scale"] else datasets.psf_scale():
+        variables["psf_scale"] = read_like(reader, scales, "psf_scale", counts, dim)
+    _check_dimensions(variables)
+    if dataset is None:
+        _warn_of_left_out(reader, sources, counts, given)
 
     def maps(role: str, texts: list[str] | None) -> list[Array]:
         """Each applies to all planes, unless the counts were named in as many files, one by one."""
@@ -167,6 +222,37 @@ def _variables(
     if keep or drop:
         variables["mask"] = SkyMap("the mask", counts.geometry, array=Usable(keep, drop))
     return counts, variables
+
+
+def _check_dimensions(variables: Mapping[str, SkyMap]) -> None:
+    if (error := variables.get("uncertainty")) is not None:
+        if "model" not in variables:
+            raise OptionError(f"{error.label} is the uncertainty of a model, but there is none. Add --model.")
+        if (sizes := variables["model"].array.sizes) != error.array.sizes:
+            raise InputError(
+                f"{error.label} is {show_sizes(error.array.sizes)}, but the model is "
+                f"{show_sizes(sizes)}. Give an uncertainty for each of the model's bands and epochs."
+            )
+    if (scale := variables.get("psf_scale")) is not None and set(scale.array.dims) - set(SPATIAL):
+        raise InputError(
+            f"{scale.label} is {show_sizes(scale.array.sizes)}, but one psf_scale serves all bands and "
+            "epochs. Give a single map."
+        )
+
+
+def _warn_of_left_out(
+    reader: MapReader, sources: list[Src], counts: SkyMap, given: Mapping[str, Any]
+) -> None:
+    """--counts takes only the counts of a store, so pixels that it masks would silently come back."""
+    masked_anyway = isinstance(counts.geometry, ImageGeometry) and counts.geometry.has_rim()
+    for store in filter(None, (reader.stores.get(src.path) for src in sources)):
+        lost = [name for name in ("mask", "exposure") if name in store.arrays and not given[name]]
+        if lost := [name for name in lost if name != "mask" or not masked_anyway]:
+            warnings.warn(
+                f"The {lost[0]} of {store.label} is left out. To keep all its maps, name it as the DATASET.",
+                stacklevel=2,
+            )
+            return
 
 
 def _with_edges(counts: SkyMap, edges: Axis) -> SkyMap:

@@ -1,6 +1,7 @@
-"""Put a map on the grid and bands of the counts, or say how it differs. The sky is never resampled."""
+"""Put a map on the grid and bands of the counts, or say how it differs."""
 
 import dataclasses
+import warnings
 
 import numpy as np
 
@@ -9,24 +10,71 @@ from skysift.formats.fits.axes import Axis
 from skysift.formats.maps.derived import Squeezed
 from skysift.formats.maps.healpix_tables import CellArray
 from skysift.formats.maps.reader import MapGrid, SkyMap
+from skysift.formats.maps.resampling import Resampled
 from skysift.schema import PLURAL
 from skysift.sky.comparison import grid_difference
+from skysift.sky.frames import CelestialFrame
 from skysift.sky.healpix import HealpixGeometry
+from skysift.sky.projection import HealpixProjection, projection_of, share_covered
 
 EDGE_TOLERANCE = 1e-4
+# How each kind of map is resampled, and its value where it does not reach.
+_METHODS = {
+    "model": ("density", np.nan),
+    "uncertainty": ("density", np.nan),
+    "exposure": ("bilinear", 0.0),
+    "psf_scale": ("bilinear", 1.0),
+    "mask": ("nearest", 0.0),
+    "exclude": ("nearest", 0.0),
+}
 
 
-def on_grid(found: SkyMap, owner: MapGrid) -> SkyMap:
-    """A HEALPix map may cover more sky than the grid, and is then read only there."""
-    grid = owner.undistorted or owner.geometry
-    if difference := grid_difference(found.undistorted or found.geometry, grid):
-        raise InputError(
-            f"{found.label} and {owner.label} are on different grids: {difference}. "
-            "Make both on the same grid; skysift does not resample."
-        )
-    if isinstance(found.array, CellArray) and isinstance(grid, HealpixGeometry):
+def on_grid(found: SkyMap, owner: MapGrid, way: str) -> SkyMap:
+    """A HEALPix map may cover more sky than the grid, and is then read only there. `way` ends a refusal."""
+    if difference := grids_differ(found, owner):
+        raise InputError(f"{found.label} and {owner.label} are on different grids: {difference}. {way}")
+    own, grid = found.geometry, owner.geometry
+    if not isinstance(own, HealpixGeometry) or not isinstance(grid, HealpixGeometry):
+        return found
+    if isinstance(found.array, CellArray):
         return dataclasses.replace(found, array=found.array.on(grid.cells), geometry=grid)
-    return found
+    if own.in_order_all_sky and grid.in_order_all_sky:
+        return found
+    if np.array_equal(own.numbers(), grid.numbers()):
+        return found
+    source, target = (HealpixProjection(geometry, CelestialFrame("icrs")) for geometry in (own, grid))
+    return dataclasses.replace(
+        found, array=Resampled(found.array, source, target, "nearest", np.nan), geometry=grid
+    )
+
+
+def grids_differ(found: MapGrid, owner: MapGrid) -> str | None:
+    return grid_difference(found.undistorted or found.geometry, owner.undistorted or owner.geometry)
+
+
+def resampled(found: SkyMap, owner: MapGrid, role: str) -> SkyMap:
+    """A map from another grid, in the way that suits its role."""
+    for grid in (found, owner):
+        if not grid.geometry.on_sky:
+            is_healpix = isinstance(grid.geometry, HealpixGeometry)
+            way = "Add --frame galactic or icrs" if is_healpix else "Give it a celestial WCS"
+            raise InputError(
+                f"{grid.label} has no sky coordinates, so {found.label} cannot be resampled. {way}."
+            )
+    source, target = (projection_of(grid.geometry, grid.label) for grid in (found, owner))
+    if role != "exclude" and (share := share_covered(source, target)) < 1:
+        if not share:
+            raise InputError(
+                f"{found.label} covers none of the sky of {owner.label}. Check the file and its frame."
+            )
+        warnings.warn(
+            f"{found.label} covers about {min(max(share, 0.01), 0.99):.0%} of {owner.label}. The rest "
+            f"{'has a psf_scale of 1' if role == 'psf_scale' else 'is masked'}.",
+            stacklevel=2,
+        )
+    return dataclasses.replace(
+        found, array=Resampled(found.array, source, target, *_METHODS[role]), geometry=owner.geometry
+    )
 
 
 def on_axes(found: SkyMap, counts: MapGrid) -> SkyMap:

@@ -3,13 +3,15 @@
 import dataclasses
 import math
 import warnings
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 import xarray as xr
 
+from skysift.cube.arrays import Broadcast
+from skysift.cube.contents import Contents
 from skysift.errors import InputError, OptionError
 from skysift.formats.files import InputFile
 from skysift.formats.fits.axes import Axis
@@ -18,11 +20,20 @@ from skysift.formats.fits.hdus import Hdu, find_hdu, listing, read_hdus
 from skysift.formats.fits.raw import Bytes, ImageArray, column_values, image_values, npy_values
 from skysift.formats.maps import healpix_tables as tables
 from skysift.formats.maps.axis_headers import bands_table, read_axes, table_columns
-from skysift.formats.maps.sky_headers import image_geometry, sky_axes, unread_distortion
-from skysift.formats.naming import Src
-from skysift.sky.geometry import Geometry
+from skysift.formats.maps.sky_headers import image_geometry, physical_axes, sky_axes, unread_distortion
+from skysift.formats.naming import Src, names_store
+from skysift.formats.regions.reading import (
+    RegionFile,
+    is_region_text,
+    read_regions,
+    region_table,
+    table_regions,
+)
+from skysift.schema import SPATIAL, in_order
+from skysift.sky.geometry import Geometry, evenly_spaced, geometry_of
 from skysift.sky.healpix import HealpixGeometry, check_nside, frame_name, nside_of
 from skysift.sky.image import ImageGeometry
+from skysift.sky.physical import Physical, physical_of
 from skysift.store.arrays import Array
 from skysift.store.scratch import Scratch
 
@@ -32,6 +43,8 @@ ROLES = {
     "model": ("BACKGROUND", "MODEL", "NPRED", "BKG", "BKGMAP"),
     "exposure": ("EXPOSURE", "EXPMAP", "HPXEXPOSURES"),
     "mask": ("MASK_SAFE", "MASK"),
+    "uncertainty": ("UNCERTAINTY",),
+    "psf_scale": ("PSF_SCALE",),
 }
 MOST_AXES = 4  # beside the sky's
 
@@ -46,6 +59,25 @@ class MapGrid:
     band: Axis | None = None  # of a map with no energy axis
     # Where a distortion cannot be read, `geometry` has no sky. The rest of the WCS still tells grids apart.
     undistorted: Geometry | None = None
+    physical: Physical | None = None
+
+    @staticmethod
+    def of_cube(label: str, coords: xr.Dataset, sizes: Mapping[str, int]) -> "MapGrid":
+        """From a cube's coordinates. A bare image has a grid too."""
+        geometry = geometry_of(coords)
+        if geometry is None and not {"y", "x"} <= set(sizes):
+            raise InputError(
+                f"{label} has neither y and x nor a HEALPix geometry, so no map fits it. Rename its axes."
+            )
+        if geometry is None:
+            numbered = (evenly_spaced(coords, dim) if dim in coords else None for dim in "yx")
+            geometry = ImageGeometry(
+                "", *(run or range(sizes[dim]) for run, dim in zip(numbered, "yx", strict=True))
+            )
+        axes = [Axis.from_coords(coords, dim, sizes[dim]) for dim in in_order(sizes) if dim not in SPATIAL]
+        band = Axis.from_coords(coords, "energy", 1)  # a single band keeps its edges as scalars
+        has_band = "energy" not in sizes and band.low is not None
+        return MapGrid(label, geometry, tuple(axes), band if has_band else None, None, physical_of(coords))
 
     def axis(self, name: str) -> Axis | None:
         return next((axis for axis in self.axes if axis.name == name), None)
@@ -53,6 +85,8 @@ class MapGrid:
     def coords(self) -> xr.Dataset:
         """Those of a cube on this grid."""
         coords = self.geometry.coords() | (self.band.coords(scalar=True) if self.band else {})
+        for dim, physical in zip("xy", self.physical or (), strict=False):
+            coords[dim].attrs |= physical.attrs()
         return xr.Dataset(coords=coords | {k: v for axis in self.axes for k, v in axis.coords().items()})
 
 
@@ -61,20 +95,27 @@ class SkyMap(MapGrid):
     array: Array
     units: str | None = None  # as the header states them, which may be no unit at all
     headers: tuple[Hdu, list[Hdu]] | None = None  # its own, and all of its file
+    stored_period: Axis | None = None  # of a map from a store
 
     @property
     def period(self) -> Axis | None:
         """When it was observed. Read on demand, so that an odd clock stops no map whose times go unused."""
-        return self.headers and _period(*self.headers)
+        return _period(*self.headers) if self.headers else self.stored_period
 
 
 @dataclass
 class MapReader:
-    """Opens each file once. `ordering` and `frame` serve HEALPix maps that do not state their own."""
+    """Opens each file once. `ordering` and `frame` serve HEALPix maps that do not state their own.
+
+    `resample` says whether maps on other grids are brought to that of the counts, and is None where that
+    cannot be asked for.
+    """
 
     scratch: Scratch = field(default_factory=Scratch)
     ordering: str | None = None
     frame: str | None = None
+    resample: bool | None = None
+    stores: dict[str, Contents] = field(default_factory=dict)  # those that it has opened
     _files: dict[str, tuple[InputFile, list[Hdu]]] = field(default_factory=dict)
     _needed: set[str] = field(default_factory=set)
     _overruled: dict[str, str] = field(default_factory=dict)
@@ -85,8 +126,32 @@ class MapReader:
             self._files[path] = file, read_hdus(file) if file.is_fits else []
         return self._files[path]
 
+    def store(self, path: str) -> Contents | None:
+        """None if the path is a file's."""
+        if path not in self.stores and path not in self._files and names_store(path):
+            self.stores[path] = Contents.of(path)
+        return self.stores.get(path)
+
+    def map_names(self, path: str) -> set[str]:
+        """Those of a file's HDUs that hold maps, or of a store's variables, in upper case."""
+        if (store := self.store(path)) is not None:
+            return {name.upper() for name, array in store.arrays.items() if set(array.dims) & set(SPATIAL)}
+        return {hdu.name for hdu in self.hdus(path)[1] if is_map(hdu)}
+
+    def regions(self, src: Src) -> RegionFile | None:
+        """None if it is a map."""
+        if self.store(src.path) is not None:
+            return None
+        if src.path not in self._files and is_region_text(src.path):
+            return read_regions(src)
+        hdus = self.hdus(src.path)[1]
+        table = region_table(hdus, src.hdu) if hdus and (src.hdu or not any(map(is_map, hdus))) else None
+        return None if table is None else table_regions(table)
+
     def read(self, src: Src, role: str, like: Geometry | None = None) -> SkyMap:
         """`role` is the option that named it. `like` is the grid that it is expected on."""
+        if (store := self.store(src.path)) is not None:
+            return self._variable(store, src, role)
         file, hdus = self.hdus(src.path)
         if not file.is_fits and src.hdu is None:
             return self._array(file, like)
@@ -144,6 +209,28 @@ class MapReader:
     def _healpix(self, label: str, hdu: Hdu | None, nside: int, cells: Any) -> HealpixGeometry:
         stated = frame_name(str(hdu.get("COORDSYS", "SKYCOORD", default=""))) if hdu else None
         return HealpixGeometry(nside, self._stated("frame", label, stated), cells)
+
+    def _variable(self, store: Contents, src: Src, role: str) -> SkyMap:
+        name, array = _variable_for(store, src, role)
+        grid = MapGrid.of_cube(f"{store.label}[{name}]", store.coords, array.sizes)
+        if not set(grid.geometry.sizes) <= set(array.dims):
+            array = Broadcast(array, array.sizes | grid.geometry.sizes)
+        geometry = grid.geometry
+        if isinstance(geometry, HealpixGeometry):
+            geometry = dataclasses.replace(
+                geometry, frame_name=self._stated("frame", grid.label, geometry.frame_name)
+            )
+        period = Axis.from_coords(store.coords, "time", 1)
+        return SkyMap(
+            grid.label,
+            geometry,
+            grid.axes,
+            grid.band,
+            physical=grid.physical,
+            array=array,
+            units=store.units(name),
+            stored_period=None if period.low is None else period,
+        )
 
     def _array(self, file: InputFile, like: Geometry | None) -> SkyMap:
         shape = npy_values(file).shape
@@ -215,6 +302,7 @@ class MapReader:
             tuple(kept.values())[::-1],
             band,
             undistorted,
+            physical_axes(hdu, (x, y)),
             array=array,
             units=hdu.get("BUNIT"),
             headers=(hdu, hdus),
@@ -274,6 +362,26 @@ def _is_multi_order(hdu: Hdu) -> bool:
     return "UNIQ" in (name.upper() for name in hdu.columns)
 
 
+def _variable_for(store: Contents, src: Src, role: str) -> tuple[str, Array]:
+    """The variable that is named, or named for the role, or else a store's only map if it has no role."""
+    maps = {name: array for name, array in store.arrays.items() if array.dtype.kind in "buif"}
+    if (model := store.model()) is not None:
+        maps["model"] = model
+    wanted = src.hdu or role
+    names = [name for name in maps if name == wanted] or [
+        name for name in maps if name.upper() == wanted.upper()
+    ]
+    if not names and not src.hdu and len(maps) == 1 and not set(maps) & set(ROLES):
+        names = list(maps)
+    if not names or src.column:
+        example = f"{store.label}[{next(iter(maps), 'NAME')}]"
+        raise InputError(
+            f"{store.label} has no {src.column or wanted}, but {', '.join(maps) or 'no map at all'}. Name a "
+            f"variable, as in --{role.replace('_', '-')} '{example}'."
+        )
+    return names[0], maps[names[0]]
+
+
 def _obvious(hdus: list[Hdu], role: str) -> Hdu:
     """The HDU named for the role, or else the only map of the sky. The primary may be anything."""
     maps = [hdu for hdu in hdus if is_map(hdu)] or [hdu for hdu in hdus if hdu.shape]
@@ -291,7 +399,7 @@ def _obvious(hdus: list[Hdu], role: str) -> Hdu:
         likely = next((hdu for hdu in maps if role == "counts" and hdu.name in ("ON", "N_ON")), maps[0])
         raise InputError(
             f"{label} holds several maps, and which is the {role} is not obvious. The candidates are: "
-            f"{listing(maps)}. Name one, as in --{role} '{likely}'."
+            f"{listing(maps)}. Name one, as in --{role.replace('_', '-')} '{likely}'."
         )
     return maps[0]
 
@@ -329,7 +437,7 @@ def _columns(hdu: Hdu, wanted: str | None, role: str) -> list[int]:
             return offered[0]  # none holds counts, which the check of its values will say
     raise InputError(
         f"{hdu} has the columns {', '.join(hdu.columns[:30])}, and which is the {role} is not clear. "
-        f"Name one, as in --{role} '{hdu}[{hdu.columns[-1] if names else 'NAME'}]'."
+        f"Name one, as in --{role.replace('_', '-')} '{hdu}[{hdu.columns[-1] if names else 'NAME'}]'."
     )
 
 

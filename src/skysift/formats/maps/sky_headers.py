@@ -10,6 +10,7 @@ from astropy.wcs import WCS
 from skysift.errors import InputError
 from skysift.formats.fits.hdus import Hdu
 from skysift.sky.image import ImageGeometry, move_reference, undo_rounding
+from skysift.sky.physical import Physical, PhysicalAxis
 
 _LONGITUDE = re.compile(r"RA(-|$)|.LON|..LN", re.IGNORECASE)
 _LATITUDE = re.compile(r"DEC(-|$)|.LAT|..LT", re.IGNORECASE)
@@ -53,6 +54,27 @@ def image_geometry(hdu: Hdu, axes: tuple[int, int], shape: tuple[int, int]) -> I
     if "CTYPE1" not in header or "CTYPE2" not in header:
         return ImageGeometry.of(None, shape)
     return ImageGeometry.of(_parse(hdu, header, shape), shape)
+
+
+def physical_axes(hdu: Hdu, axes: tuple[int, int]) -> Physical | None:
+    """By IRAF's LTV and LTM, or else the WCS lettered P. With neither they are the image's own, as in ds9.
+
+    None if they are turned against the image.
+    """
+    x, y = axes
+    if hdu.get(f"LTM{x}_{y}") or hdu.get(f"LTM{y}_{x}"):
+        return None
+    found = []
+    for i in axes:
+        if hdu.get(f"LTV{i}", f"LTM{i}_{i}") is None:
+            step, pixel, value = (hdu.get(f"{key}{i}P", default=1) for key in ("CDELT", "CRPIX", "CRVAL"))
+        else:  # image = LTM · physical + LTV
+            scale, pixel, value = hdu.get(f"LTM{i}_{i}", default=1), hdu.get(f"LTV{i}", default=0), 0
+            step = 1 / scale if isinstance(scale, int | float) and scale else None
+        if not step or not all(isinstance(number, int | float) for number in (step, pixel, value)):
+            return None
+        found.append(PhysicalAxis(float(value + (1 - pixel) * step), float(step)))
+    return found[0], found[1]
 
 
 def _value(hdu: Hdu, key: str) -> str | float:

@@ -22,6 +22,7 @@ _SPELLINGS = {
 }
 _STANDARD = {spelling: name for name, spellings in _SPELLINGS.items() for spelling in spellings}
 _PURE_NUMBERS = (u.count, u.photon, u.pixel)
+Stated = tuple[str, str | None]  # a map's label and its unit
 
 
 def unit_name(stated: str | None) -> str | None:
@@ -41,6 +42,13 @@ def exposures_in_one_unit(maps: Sequence[SkyMap]) -> list[SkyMap]:
         return list(maps)
     target = _physical(first.units)
     return [first, *(_converted(found, _physical(found.units), target, first) for found in maps[1:])]
+
+
+def exposure_factor(own: Stated, first: Stated) -> float:
+    """What brings one exposure to the unit of another, by the same rules."""
+    if own[1] == first[1] or not (unit_name(own[1]) or unit_name(first[1])):
+        return 1.0
+    return _factor(own, first, _physical(own[1]), _physical(first[1]))
 
 
 def models_in_one_unit(maps: Sequence[SkyMap]) -> list[SkyMap]:
@@ -68,13 +76,19 @@ def _physical(stated: str | None) -> u.UnitBase | None:
     return unit
 
 
-def _converted(found: SkyMap, unit: u.UnitBase | None, target: u.UnitBase | None, first: SkyMap) -> SkyMap:
+def _factor(own: Stated, first: Stated, unit: u.UnitBase | None, target: u.UnitBase | None) -> float:
     if unit is None or target is None or not unit.is_equivalent(target):
-        stated = [f"is in '{part.units}'" if part.units else "states no unit" for part in (found, first)]
+        stated = [
+            f"{label} is in '{text}'" if text else f"{label} states no unit" for label, text in (own, first)
+        ]
         raise InputError(
-            f"{found.label} {stated[0]} and {first.label} {stated[1]}, and the one cannot be converted to "
-            "the other. Make both the same quantity, and state its unit in BUNIT."
+            f"{stated[0]} and {stated[1]}, and the one cannot be converted to the other. Make both the same "
+            "quantity, and state its unit in BUNIT."
         )
-    factor = unit.to(target)
+    return float(unit.to(target))
+
+
+def _converted(found: SkyMap, unit: u.UnitBase | None, target: u.UnitBase | None, first: SkyMap) -> SkyMap:
+    factor = _factor((found.label, found.units), (first.label, first.units), unit, target)
     array = found.array if factor == 1 else Scaled(found.array, factor)
     return dataclasses.replace(found, array=array, units=found.units if factor == 1 else str(target))

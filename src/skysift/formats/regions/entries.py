@@ -86,9 +86,9 @@ class Entry:
         if (kind, count) == ("field", 0):
             return _unbounded(self._plain("point", ("0", "0")))
         if kind == "rectangle" and count in (4, 5) and self.system in (IMAGE, PHYSICAL):
-            x1, y1, x2, y2, angle = map(float, (*self.values, "0")[:5])
+            x1, y1, x2, y2, turn = map(float, (*self.values, "0")[:5])
             sides = abs(x2 - x1) / 2, abs(y2 - y1) / 2
-            return Shape("box", self.system, ((x1 + x2) / 2,), ((y1 + y2) / 2,), sides, angle=angle)
+            return Shape("box", self.system, ((x1 + x2) / 2,), ((y1 + y2) / 2,), sides, angle=turn)
         if (kind, count) in (("point", 2), ("line", 4)) or (
             kind == "polygon" and count >= 6 and not count % 2
         ):

@@ -7,12 +7,12 @@ from skysift.errors import InputError
 from skysift.formats.regions.reading import RegionFile
 from skysift.formats.sky_masks import SkyMask
 from skysift.kernels.types import Floats
+from skysift.schema import Region
 from skysift.sky.geometry import Geometry
 from skysift.sky.image import ImageGeometry
 from skysift.sky.physical import Physical, PhysicalAxis
 from skysift.sky.projection import Projection, projection_of
 from skysift.sky.shapes import IMAGE, PHYSICAL, SKY, Shape, Shapes
-from skysift.store.arrays import Region
 from skysift.store.checksum import digest
 
 
@@ -55,6 +55,20 @@ class RegionMask(SkyMask):
                 if shapes is not None:
                     shapes.paint(points, out)
         return (included & ~excluded).reshape(self.shape_of(region))
+
+    def is_empty(self) -> bool:
+        """Whether all shapes are in pixels and far from the image, as in coordinates of the wrong kind."""
+        if self._starts_full or SKY in self._layers:
+            return False
+        for space, (shapes, _) in self._layers.items():
+            if shapes is not None:
+                ends = [np.asarray(self.geometry.pixels[dim], float)[[0, -1]] for dim in "xy"]
+                low, high = np.sort(
+                    [axis.at(end) for axis, end in zip(self._axes[space], ends, strict=True)]
+                ).T
+                if shapes.reaches(low, high):
+                    return False
+        return True
 
     def identity(self) -> str:
         return digest(self.geometry, self._axes, self._layers)

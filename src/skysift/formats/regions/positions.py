@@ -41,7 +41,7 @@ def position_table(regions: RegionFile, coords: xr.Dataset | None) -> Table:
             continue
         if coords is None and first.system == PHYSICAL:
             raise InputError(
-                f"{first.origin} is in physical coordinates, which mean nothing without their image. Save the "
+                f"{first.origin} is in physical coordinates, which mean nothing without an image. Save the "
                 "regions in sky coordinates, such as fk5."
             )
         along_x, along_y = pixel_axes(first, geometry, physical)

@@ -1,5 +1,6 @@
 """Read a region file: ds9's or CIAO's text, or a FITS table."""
 
+import codecs
 import dataclasses
 import itertools
 import re
@@ -10,12 +11,14 @@ import numpy as np
 from astropy.utils.data import get_readable_fileobj
 
 from skysift.errors import InputError
-from skysift.formats.files import FITS_START, InputFile, Scratch
-from skysift.formats.hdus import Hdu, find_hdu, read_hdus
+from skysift.formats.files import FITS_START, InputFile
+from skysift.formats.fits.hdus import Hdu, find_hdu, read_hdus
 from skysift.formats.naming import Src
 from skysift.formats.regions.entries import SYSTEMS, Entry
 from skysift.sky.shapes import PHYSICAL, Shape
+from skysift.store.folder import without_credentials
 from skysift.store.locations import folder_at
+from skysift.store.scratch import Scratch
 
 MOST_BYTES = 100 << 20
 _ENDINGS = (".reg", ".reg.gz", ".region", ".ds9")
@@ -63,19 +66,26 @@ class RegionFile:
         self.terms.append(term)
 
 
-def has_region_name(path: str) -> bool:
-    return path.lower().endswith(_ENDINGS)
-
-
-def holds_regions(start: bytes) -> bool:
-    """Whether the first bytes of a file are those of regions in text."""
-    return bool(_LOOKS_LIKE_REGIONS.search(start.removeprefix(b"\xef\xbb\xbf")))
+def is_region_text(path: str) -> bool:
+    """By its name, or else by its first lines."""
+    with folder_at(path).open() as file:
+        start = file.read(1 << 12)
+    if start.startswith(FITS_START):
+        return False
+    is_named = without_credentials(path).lower().endswith(_ENDINGS)
+    return is_named or bool(_LOOKS_LIKE_REGIONS.search(start.removeprefix(codecs.BOM_UTF8)))
 
 
 def region_table(hdus: list[Hdu], wanted: str | None) -> Hdu | None:
-    """The table of regions that is named, or else the first, unless the file holds an image too."""
-    chosen = [find_hdu(hdus, wanted)] if wanted else [] if any(hdu.shape for hdu in hdus) else hdus
-    return next((hdu for hdu in chosen if "SHAPE" in map(str.upper, hdu.columns)), None)
+    """The table of regions that is named, or else the first."""
+    chosen = [find_hdu(hdus, wanted)] if wanted else hdus
+    return next((hdu for hdu in chosen if is_region_table(hdu)), None)
+
+
+def is_region_table(hdu: Hdu) -> bool:
+    """A catalogue may have a column SHAPE too, but then has no other sign of regions."""
+    columns = {name.upper() for name in hdu.columns}
+    return "SHAPE" in columns and (hdu.name.startswith("REG") or bool(columns & {"ROTANG", "COMPONENT"}))
 
 
 def read_regions(src: Src) -> RegionFile:
@@ -86,17 +96,17 @@ def read_regions(src: Src) -> RegionFile:
         try:
             if (table := region_table(read_hdus(InputFile.open(src.path, scratch)), src.hdu)) is None:
                 raise InputError(f"{src} holds no table of regions, with a SHAPE column. Check the path.")
-            return from_table(table)
+            return table_regions(table)
         finally:
             scratch.close()
     if len(data) > MOST_BYTES:
         raise InputError(f"{src} is larger than {MOST_BYTES >> 20} MB. Give so many regions as a mask image.")
     if b"\0" in data:
         raise InputError(f"{src} is not a region file in plain text. Save it as UTF-8.")
-    return from_text(data.decode("utf-8-sig", "replace"), str(src))
+    return text_regions(data.decode("utf-8-sig", "replace"), str(src))
 
 
-def from_text(text: str, label: str) -> RegionFile:
+def text_regions(text: str, label: str) -> RegionFile:
     found, system = RegionFile(label), None
     for number, line in enumerate(text.splitlines(), 1):
         origin = f"{label}, line {number}"
@@ -166,7 +176,7 @@ def _add_line(found: RegionFile, entries: list[tuple[str, Entry]]) -> None:
         found.add(term)
 
 
-def from_table(hdu: Hdu) -> RegionFile:
+def table_regions(hdu: Hdu) -> RegionFile:
     """By the FITS REGION standard (Rots and McDowell): rows of one COMPONENT intersect."""
     columns, found = hdu.table(), RegionFile(str(hdu))
     position = next((pair for pair in (("X", "Y"), ("RA", "DEC")) if set(pair) <= set(columns)), None)

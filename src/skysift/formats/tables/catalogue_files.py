@@ -12,6 +12,7 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
+import xarray as xr
 from astropy.io.ascii.ecsv import EcsvOutputter
 from astropy.table import Table
 from astropy.utils.data import get_readable_fileobj
@@ -21,6 +22,8 @@ from skysift.formats.files import FITS_START
 from skysift.formats.fits.hdus import find_hdu
 from skysift.formats.maps.reader import MapReader
 from skysift.formats.naming import Src, expand
+from skysift.formats.regions.positions import position_table
+from skysift.formats.regions.reading import is_region_table, is_region_text, read_regions, table_regions
 from skysift.formats.tables.position_columns import LABEL, find_name, find_pair, is_on_sky, no_positions
 from skysift.formats.tables.source_files import table_format
 from skysift.store.folder import without_credentials
@@ -36,17 +39,18 @@ _COMMENT = re.compile(r"\s*#(?!\d+(?![\d.:]))")  # but #1 is a name
 _TOTAL = re.compile(r"(?i)(grand )?(totals?|sum):?")
 
 
-def read_table(path: str) -> Table:
+def read_table(path: str, coords: xr.Dataset | None = None) -> Table:
     """The first table with positions in a file, or in a workflow's product.
 
-    `meta["summary"]` is that of the search, if the table is ours and its format keeps it.
+    `meta["summary"]` is that of the search, if the table is ours and its format keeps it. A region file
+    gives a row for each shape; those in pixels are placed by `coords`, which are a cube's.
     """
     src, *more = expand(path)
     if more:
         raise InputError(f"{without_credentials(path)} matches several files. Name one catalogue.")
     try:
         with warnings.catch_warnings(action="ignore"):
-            tables = _tables(src)
+            tables = _tables(src, coords)
     except _UNREADABLE as error:
         if isinstance(error, SkysiftError) or getattr(error, "errno", None):  # not the fault of the content
             raise
@@ -65,10 +69,10 @@ def read_table(path: str) -> Table:
     return table
 
 
-def _tables(src: Src) -> list[Table]:
+def _tables(src: Src, coords: xr.Dataset | None) -> list[Table]:
+    if is_region_text(src.path):
+        return [position_table(read_regions(src), coords)]
     form = table_format(without_credentials(src.path).lower().removesuffix(".gz"))
-    if form == "ds9":
-        raise InputError(f"{src} holds regions, and no table. Name one in .ecsv, .fits, .csv or .vot.")
     with folder_at(src.path).open() as packed, get_readable_fileobj(packed, encoding="binary") as file:
         start = file.read(len(FITS_START))
         is_fits = form == "fits" or start == FITS_START
@@ -76,18 +80,20 @@ def _tables(src: Src) -> list[Table]:
     if not data.strip():
         raise InputError(f"{src} is empty. Check the path, or save the catalogue again.")
     if is_fits:
-        return _fits_tables(src)
+        return _fits_tables(src, coords)
     if form == "votable":
         return _votables(data)
     text = data.decode("utf-8-sig")
     return [parse_ecsv(text) if form == "ascii.ecsv" or text.startswith("# %ECSV") else _text_table(text)]
 
 
-def _fits_tables(src: Src) -> list[Table]:
+def _fits_tables(src: Src, coords: xr.Dataset | None) -> list[Table]:
     hdus = MapReader().hdus(src.path)[1]
     chosen = [find_hdu(hdus, src.hdu)] if src.hdu else [hdu for hdu in hdus if hdu.shape is None]
     return [
-        Table.read(hdu.file.local, format="fits", hdu=hdu.number, unit_parse_strict="silent")
+        position_table(table_regions(hdu), coords)
+        if is_region_table(hdu)
+        else Table.read(hdu.file.local, format="fits", hdu=hdu.number, unit_parse_strict="silent")
         for hdu in chosen
     ]
 

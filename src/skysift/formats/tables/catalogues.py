@@ -5,6 +5,7 @@ from typing import Any, TypeAlias
 
 import astropy.units as u
 import numpy as np
+import xarray as xr
 from astropy.coordinates import SkyCoord
 from astropy.table import Column, Table
 
@@ -16,20 +17,23 @@ from skysift.formats.tables.position_columns import find_name, label_of, read_po
 TableLike: TypeAlias = PathLike | Table | SkyCoord
 
 
-def as_table(sources: TableLike, option: str) -> Table:
-    """The value of an option that takes sources: a path, a Table or a SkyCoord."""
+def as_table(sources: TableLike, option: str, coords: xr.Dataset | None = None) -> Table:
+    """The value of an option that takes sources: a path, a Table or a SkyCoord.
+
+    `coords` are those of the cube, by which regions in pixels are placed.
+    """
     if isinstance(sources, SkyCoord):
         return Table({"ra": sources.icrs.ra.deg.reshape(-1), "dec": sources.icrs.dec.deg.reshape(-1)})
     if isinstance(sources, str | os.PathLike):
-        return read_table(os.fspath(sources))
+        return read_table(os.fspath(sources), coords)
     if not isinstance(sources, Table):
         raise OptionError(f"{option} must be a catalogue's path, an astropy Table or a SkyCoord.")
     return sources
 
 
-def read_known(catalogue: TableLike) -> tuple[SkyCoord, Any]:
+def read_known(catalogue: TableLike, coords: xr.Dataset | None = None) -> tuple[SkyCoord, Any]:
     """The positions and names of the rows that have a position."""
-    table = as_table(catalogue, "match")
+    table = as_table(catalogue, "match", coords)
     positions = read_positions(table)
     if not (placed := np.isfinite(positions.spherical.lon + positions.spherical.lat)).any():
         problem = "no row with a position" if len(table) else "column names but no rows"

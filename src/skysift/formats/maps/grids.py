@@ -1,11 +1,12 @@
-"""The grid that events are binned on: that of a map, or one described by options."""
+"""The grid of `bin` or `mosaic`: that of a map, or one described by options."""
 
 import dataclasses
 import math
 import os
 import re
 import warnings
-from typing import Any, NamedTuple
+from collections.abc import Mapping, Sequence
+from typing import Annotated, Any, NamedTuple
 
 import astropy.units as u
 import numpy as np
@@ -13,17 +14,17 @@ import xarray as xr
 from astropy.coordinates import Angle, SkyCoord
 from astropy.wcs import PRJ_CODES
 
-from skysift.config.options import PathLike, items
+from skysift.config.options import Option, PathLike, items, path, whole
 from skysift.cube.contents import Contents
 from skysift.errors import InputError, OptionError
-from skysift.sky.frames import CelestialFrame
 from skysift.formats.fits.axes import Axis
 from skysift.formats.fits.channels import ChannelSelection
 from skysift.formats.maps.reader import MapGrid, MapReader
 from skysift.formats.naming import expand
 from skysift.schema import LEADING, PLURAL
+from skysift.sky.frames import CelestialFrame
 from skysift.sky.geometry import geometry_of
-from skysift.sky.healpix import HealpixGeometry, check_nside, disc
+from skysift.sky.healpix import HealpixGeometry, check_nside, disc, parse_frame
 from skysift.sky.image import ImageGeometry, plain_wcs
 from skysift.store.folder import Folder
 from skysift.store.locations import folder_at
@@ -84,6 +85,44 @@ def projection_code(value: Any) -> str:
     return code
 
 
+def like_value(value: Any) -> xr.Dataset | str:
+    if isinstance(value, xr.DataArray):
+        return value.to_dataset(name="counts")
+    return value if isinstance(value, xr.Dataset) else path(value)
+
+
+PixelSize = Annotated[
+    str | u.Quantity | None, Option("An image with pixels of this size: 0.1deg.", angles, "ANGLE")
+]
+Nside = Annotated[int | None, Option("A HEALPix map of this NSIDE.", whole(1), "N")]
+Center = Annotated[
+    str | Sequence[float] | SkyCoord | None,
+    Option("The middle of the grid, in its frame.", position, "LON,LAT"),
+]
+Width = Annotated[
+    str | u.Quantity | None,
+    Option("The grid's extent: 10deg or 20,10deg. Without it, the whole sky.", angles, "W[,H]"),
+]
+FrameName = Annotated[
+    str | None, Option("The grid's frame; icrs unless given.", parse_frame, "icrs|galactic|ecliptic")
+]
+ProjectionCode = Annotated[
+    str | None, Option("The image's projection; TAN up to 30°, else CAR.", projection_code, "CODE")
+]
+
+
+def check_one_grid(options: Mapping[str, Any]) -> None:
+    described = ("center", "width", "pixel_size", "projection", "nside")
+    if options.get("like") is not None and any(options.get(name) is not None for name in described):
+        raise OptionError("--like gives the grid, so it cannot be described as well. Drop one of the two.")
+
+
+def square_size(pixel_size: Any) -> float:
+    if len(pixel_size) > 1:
+        raise OptionError("Pixels are square, so --pixel-size takes one angle. For others, use --like.")
+    return pixel_size[0]
+
+
 def described_grid(
     center: Any, width: Any, pixel_size: Any, projection: str | None, nside: int | None, frame: str | None
 ) -> MapGrid:
@@ -107,8 +146,7 @@ def described_grid(
 
 
 def _image(center: Any, width: Any, pixel_size: Any, projection: str | None, frame: str) -> ImageGeometry:
-    if len(pixel_size) > 1:
-        raise OptionError("Pixels are square, so --pixel-size takes one angle. For others, use --like.")
+    scale = square_size(pixel_size)
     projection = projection or ("TAN" if width and max(width) <= 30 else "CAR")
     if width is None and projection not in _WHOLE_SKY:
         raise OptionError(
@@ -116,10 +154,10 @@ def _image(center: Any, width: Any, pixel_size: Any, projection: str | None, fra
             "whole sky."
         )
     sides = width or _WHOLE_SKY[projection]
-    columns, rows = (math.ceil(min(sides[i] / pixel_size[0], 1e18) * (1 - 1e-12)) for i in (0, -1))
-    _check_size({"y": rows, "x": columns})
+    columns, rows = (math.ceil(min(sides[i] / scale, 1e18) * (1 - 1e-12)) for i in (0, -1))
+    check_size({"y": rows, "x": columns})
     try:
-        wcs = plain_wcs(frame, projection, (rows, columns), pixel_size[0], center or (0, 0))
+        wcs = plain_wcs(frame, projection, (rows, columns), scale, center or (0, 0))
     except ValueError:
         raise OptionError(
             f"The projection {projection} needs parameters. Use --like with a map in it."
@@ -178,17 +216,12 @@ def _in_frame(layout: MapGrid, frame: str | None) -> MapGrid:
 
 def _of_cube(source: Contents) -> MapGrid:
     coords = source.coords
-    if (geometry := geometry_of(coords)) is None:
+    if geometry_of(coords) is None:
         raise _not_on_sky(source.label)
-    sizes = source.sizes
-    sizes |= {str(dim): size for dim, size in coords.sizes.items()}
-    axes = tuple(Axis.from_coords(coords, dim, n) for dim, n in sizes.items() if dim not in geometry.sizes)
-    # A single plane keeps its edges as scalars.
-    band, epoch = (
-        Axis.from_coords(coords, dim, 1) if dim not in sizes else None for dim in ("energy", "time")
-    )
-    axes += (epoch,) if epoch and epoch.low is not None else ()
-    return MapGrid(source.label, geometry, axes, band if band and band.low is not None else None)
+    sizes = source.sizes | {str(dim): size for dim, size in coords.sizes.items()}
+    grid, epoch = MapGrid.of_cube(source.label, coords, sizes), Axis.from_coords(coords, "time", 1)
+    has_epoch = "time" not in sizes and epoch.low is not None  # a single one keeps its edges as scalars
+    return dataclasses.replace(grid, axes=(*grid.axes, epoch)) if has_epoch else grid
 
 
 def _of_file(text: str, frame: str | None) -> Like:
@@ -205,13 +238,13 @@ def _of_file(text: str, frame: str | None) -> Like:
     finally:
         reader.scratch.close()
     channels = ChannelSelection.of(found.headers[0]) if found.headers else None
-    layout = MapGrid(found.label, found.geometry, found.axes, found.band)
+    layout = MapGrid(found.label, found.geometry, found.axes, found.band, physical=found.physical)
     return Like(layout, (folder_at(src.path),), channels)
 
 
 def _not_on_sky(label: str) -> InputError:
     return InputError(
-        f"{label} has no sky coordinates to bin events on. Give --like a map with a celestial WCS."
+        f"{label} has no sky coordinates to put counts on. Give --like a map with a celestial WCS."
     )
 
 
@@ -226,12 +259,12 @@ def with_bins(layout: MapGrid, bands: Axis | None, epochs: Axis | None) -> MapGr
             raise InputError(
                 f"{layout.label} does not give the edges of its {PLURAL[axis.name]}. Add --{axis.name}-edges."
             )
-    _check_size({axis.name: axis.size for axis in axes} | layout.geometry.sizes)
+    check_size({axis.name: axis.size for axis in axes} | layout.geometry.sizes)
     band = None if bands or not layout.band or layout.band.low is None else layout.band
-    return MapGrid(layout.label, layout.geometry, axes, band)
+    return MapGrid(layout.label, layout.geometry, axes, band, physical=layout.physical)
 
 
-def _check_size(sizes: dict[str, int]) -> None:
+def check_size(sizes: dict[str, int]) -> None:
     if not math.prod(sizes.values()):
         raise InputError(f"The grid {show_sizes(sizes)} has no pixels. Select a range that holds some.")
     if math.prod(sizes.values()) > MOST_VOXELS or max(sizes.get("x", 0), sizes.get("y", 0)) > LONGEST_SIDE:

@@ -1,0 +1,1 @@
+"""Add cubes on any grids into one, without interpolating a count."""
