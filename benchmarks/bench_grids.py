@@ -40,9 +40,8 @@ def write_pointings(folder, count, side, names=("COUNTS", "MODEL", "EXPOSURE")):
     for i in range(count):
         centre = np.array(divmod(i, across)) * 0.7 * side * PIXEL
         cards = header((side, side), PIXEL, centre, angle=random.uniform(0, 6.3))
-        fits.HDUList([fits.ImageHDU(maps[name], cards, name) for name in names]).writeto(
-            folder / f"p{i}.fits", output_verify="silentfix"
-        )
+        hdus = [fits.ImageHDU(maps[name], cards, name) for name in names]
+        fits.HDUList([fits.PrimaryHDU(), *hdus]).writeto(folder / f"p{i}.fits")
         skysift.read_fits(folder / f"p{i}.fits", output=folder / f"p{i}.zarr")
 
 

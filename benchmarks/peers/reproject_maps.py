@@ -19,7 +19,7 @@ task, target, *files = sys.argv[1:]
 header = fits.getheader(target)
 grid = {"output_projection": WCS(header), "shape_out": (header["NAXIS2"], header["NAXIS1"])}
 if task == "mosaic":
-    maps = list(zip(*(map(loaded, fits.open(file)) for file in files), strict=True))
+    maps = list(zip(*(map(loaded, fits.open(file)[1:]) for file in files), strict=True))
     options = {"reproject_function": reproject_interp, "combine_function": "sum", **grid}
     cost = best(lambda: [reproject_and_coadd(list(images), **options) for images in maps], repeats=1)
 elif task == "healpix":

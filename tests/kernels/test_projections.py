@@ -1,4 +1,5 @@
 import astropy.units as u
+import astropy_healpix
 import mpmath
 import numpy as np
 import pytest
@@ -6,6 +7,7 @@ from astropy.wcs import Prjprm
 from astropy_healpix import lonlat_to_healpix
 from numpy.testing import assert_allclose, assert_array_equal
 
+from skysift.kernels import projections
 from skysift.kernels.projections import PROJECTIONS, nested_cells, project, sphere_vectors
 
 RANDOM = np.random.default_rng(0)
@@ -67,3 +69,11 @@ def test_nested_cells_match_astropy_healpix(order):
     assert_array_equal(
         cells[sure], lonlat_to_healpix(LON * u.deg, LAT * u.deg, 2**order, order="nested")[sure]
     )
+
+
+@pytest.mark.parametrize("order", [0, 1, 4, 13, 29])
+def test_ring_numbers_are_astropys(order):
+    sky = 12 << 2 * order
+    cells = np.arange(sky) if order < 5 else np.random.default_rng(order).integers(0, sky, 5000)
+    projections.ring_numbers(order, cells, found := np.empty_like(cells))
+    assert (found == astropy_healpix.HEALPix(1 << order).nested_to_ring(cells)).all()

@@ -72,6 +72,7 @@ def write_gtpsf_table(path):
 def test_the_fermi_recipe_runs_on_what_the_fermitools_wrote(data, tmp_path):
     folder, crab = copied("fermi", tmp_path), data / "fermi-crab-gtmodel"
     names = {"cntmap": "fermitools/ccube", "modmap": "fermitools/model", "ft1": "events/week_009"}
+    names["binned_expmap"] = "fermitools/expcube"
     for theirs, ours in names.items():
         (folder / ours).parent.mkdir(exist_ok=True)
         shutil.copyfile(crab / f"{theirs}.fits.gz", folder / f"{ours}.fits")
@@ -89,6 +90,10 @@ def test_the_fermi_recipe_runs_on_what_the_fermitools_wrote(data, tmp_path):
     assert len(Table.read(steps["sources"]["path"])) == 0  # the model holds the Crab already
     assert 0 < np.nanmax(fits.getdata(steps["ts-fits"]["path"], "TS")) < 25
     assert steps["weeks"]["summary"]["counts_total"] == counts.sum()
+    # The exposure has planes at the bands' edges, and its four middle pixels surround those of the counts.
+    exposure = skysift.open_cube(steps["cube"]["path"]).exposure[:, 49:51, 49:51].mean(["y", "x"])
+    edges = fits.getdata(crab / "binned_expmap.fits.gz")[:, 19:21, 19:21].mean(axis=(1, 2))
+    np.testing.assert_allclose(exposure, (edges[:-1] + edges[1:]) / 2, rtol=1e-3)
 
 
 def installed(name, workflow):

@@ -5,7 +5,7 @@
 #   gtmktime    the good times, from the spacecraft file                  -> events/week_NNN.fits
 #   gtbin       a CCUBE of all weeks, on the grid and bands that you want -> fermitools/ccube.fits
 #   gtltcube    the livetime cube of the same weeks
-#   gtexpcube2  the exposure cube, for gtsrcmaps
+#   gtexpcube2  the exposure cube                                         -> fermitools/expcube.fits
 #   gtsrcmaps   the sources of your XML model, convolved with the PSF
 #   gtmodel     their expected counts, as an image or a cube              -> fermitools/model.fits
 #   gtpsf       the PSF by energy                                         -> fermitools/psf.fits
@@ -13,15 +13,16 @@
 # The model must cover the same weeks as the counts. Nothing in the files says so, but `scan` warns when their
 # totals differ grossly, and `fit` gives their ratio as model.norm.
 #
-# Sources are measured in counts. Fluxes need an exposure on the grid of the counts, and the one for gtsrcmaps
-# has its own. To get them, run gtexpcube2 again with cmap=fermitools/ccube.fits, and add its map to `ingest`
-# as `exposure`.
+# The exposure cube has a grid and energies of its own. `resample` brings it to those of the counts, so sources
+# get fluxes in photons per cm² and second.
 #
 # By default gtmodel writes one image for all bands, so every step sums them. With outtype=ccube you may drop
 # sum_bands from `fitted`, `ts` and `sources`, which then use each band's own model and PSF.
 ingest:
   counts: fermitools/ccube.fits
   model: fermitools/model.fits
+  exposure: fermitools/expcube.fits
+  resample: true
 output: products
 steps:
   - {name: fitted, run: fit, exclude: "|b|<5", sum_bands: true}

@@ -322,3 +322,20 @@ def cell_vectors(order: int, cells: NDArray[np.int64], turn: Floats, u: Floats, 
         across = math.sqrt(drop * (2 - drop))
         u[i], v[i], w[i] = across * cosine, across * sine, math.copysign(1 - drop, 2 - ring)
     _turn(turn, u, v, w)
+
+
+@kernel
+def ring_numbers(order: int, cells: NDArray[np.int64], out: NDArray[np.int64]) -> None:
+    """The RING numbers of NESTED pixels at NSIDE 2^order."""
+    nside = 1 << order
+    for i in range(cells.size):
+        face, bits = cells[i] >> 2 * order, cells[i] & (1 << 2 * order) - 1
+        x, y = _gather_bits(bits), _gather_bits(bits >> 1)
+        ring = (2 + (face >> 2)) * nside - x - y - 1  # from 1 at the north pole
+        quarter = min(ring, 4 * nside - ring, nside)
+        before = 2 * nside * (nside - 1) + 4 * nside * (ring - nside)
+        before = 2 * ring * (ring - 1) if ring < nside else before
+        before = 12 * nside * nside - 2 * quarter * (quarter + 1) if ring > 3 * nside else before
+        is_shifted = (ring - nside) & 1 if quarter == nside else 0
+        place = ((2 * (face & 3) + np.int64(face >> 2 != 1)) * quarter + x - y - 1 + is_shifted) >> 1
+        out[i] = before + place + (4 * quarter if place < 0 else 0)

@@ -17,7 +17,7 @@ from skysift.kernels.types import Floats, Indices
 Numbers = NDArray[np.int32]
 Weights = NDArray[np.float32]
 ELSEWHERE, OUTSIDE = -1, -2  # a pixel lands in another block, or on none
-_STRIP = 512
+_STRIP = 504  # points worked on at once; at 512 the parts of one array would compete for cache lines
 
 
 @inline
@@ -117,49 +117,63 @@ def image_stencil(
 
 
 @inline
-def _ring_length(order: int, ring: int) -> int:
-    return 4 * min(ring, (4 << order) - ring, 1 << order)
+def _ring(nside: float, ring: float) -> tuple[float, float]:
+    """A ring's length, and how far its first centre lies from longitude 0, in pixels. Rings count from 1."""
+    quarter = min(ring, 4 * nside - ring, nside)
+    is_odd = (ring - nside) - 2 * np.floor((ring - nside) / 2) == 1
+    return 4 * quarter, 0.0 if (quarter == nside) & is_odd else 0.5
 
 
 @inline
-def _ring_shift(order: int, ring: int) -> float:
-    """How far its first pixel's centre lies from longitude 0, in pixels."""
-    nside = 1 << order
-    return 0.0 if (ring >= nside) & (ring <= 3 * nside) & ((ring - nside) & 1 == 1) else 0.5
+def _colatitude(ring: float) -> float:
+    """Of a ring's number over NSIDE, which runs from 0 at the north pole to 4 at the south."""
+    reach = min(ring, 4 - ring)
+    drop = reach * reach / 3 if reach < 1 else 1 - (2 - reach) * (2 / 3)  # 1 - |z|
+    return angle_from(math.sqrt(drop * (2 - drop)), math.copysign(1 - drop, 2 - ring))
 
 
-@helper
-def _colatitude(order: int, ring: int) -> float:
-    """Of a ring, counted from 1. Those just past the first and the last are the poles."""
-    nside = 1 << order
-    north = min(ring, 4 * nside - ring)
-    if north < nside:
-        angle = 2 * math.asin(north / (nside * math.sqrt(6)))
-    else:
-        angle = math.acos((2 - north / nside) * (2 / 3))
-    return angle if north == ring else math.pi - angle
-
-
-@helper
+@inline
 def _nested_cell(order: int, ring: int, place: int) -> int:
-    """The pixel at a place along a ring, which may be past either of its ends."""
-    nside, length = 1 << order, _ring_length(order, ring)
-    place = place + length if place < 0 else (place - length if place >= length else place)
-    quarter = length >> 2
-    if quarter < nside:
-        turn = (place >= quarter) + (place >= 2 * quarter) + (place >= 3 * quarter)
-        along = place - turn * quarter
-        if ring < nside:
-            face, x, y = turn, nside - quarter + along, nside - 1 - along
-        else:
-            face, x, y = turn + 8, along, quarter - 1 - along
-    else:  # as in `nested_cells`, by the two families of pixel edges
-        twice = 2 * place + (1 if _ring_shift(order, ring) else 0)
-        a, b = (twice + ring - nside) >> 1, (twice - ring + 3 * nside) >> 1
-        face_a, face_b = a >> order, b >> order
-        face = (face_a & 3) | 4 if face_a == face_b else (face_a & 3 if face_a < face_b else (face_b & 3) + 8)
-        x, y = b & nside - 1, ~a & nside - 1
+    """The pixel at a place along a ring, perhaps past either end. It has no branch, and vectorises."""
+    nside = 1 << order
+    quarter = min(ring, 4 * nside - ring, nside)
+    place += (4 * quarter if place < 0 else 0) - (4 * quarter if place >= 4 * quarter else 0)
+    turn = np.int64(place >= quarter) + np.int64(place >= 2 * quarter) + np.int64(place >= 3 * quarter)
+    along, north, polar = place - turn * quarter, ring < nside, quarter < nside
+    # Between the caps, as in `nested_cells`, by the two families of pixel edges.
+    twice = 2 * place + (~(ring - nside) & 1)
+    a, b = (twice + ring - nside) >> 1, (twice - ring + 3 * nside) >> 1
+    face_a, face_b = a >> order, b >> order
+    face = (face_a & 3) | 4 if face_a == face_b else (face_a & 3 if face_a < face_b else (face_b & 3) + 8)
+    face = turn + (0 if north else 8) if polar else face
+    x = along + (nside - quarter if north else 0) if polar else b & nside - 1
+    y = (nside if north else quarter) - 1 - along if polar else ~a & nside - 1
     return face << 2 * order | spread_bits(x) | spread_bits(y) << 1
+
+
+@inline
+def _between_rings(nside: float, u: float, v: float, w: float) -> tuple[float, ...]:
+    """The ring above a direction, the pixels before it on that ring and the next, and the three weights."""
+    squared = u * u + v * v
+    turn = angle_from(v, u) * (0.5 / math.pi) if squared > 0 else 0.0
+    turn = turn + 1 if turn < 0 else turn
+    reach = math.sqrt(3 * squared / (1 + abs(w)))
+    ring = np.floor(nside * ((reach if w > 0 else 4 - reach) if reach < 1 else 2 - 1.5 * w))
+    ring = 4 * nside - 1 if ring == 4 * nside else ring
+    top, bottom = _colatitude(ring / nside), _colatitude((ring + 1) / nside)
+    down = min(max((angle_from(math.sqrt(squared), w) - top) / (bottom - top), 0.0), 1.0)
+    length, shift = _ring(nside, max(ring, 1.0))
+    above = turn * length - shift
+    length, shift = _ring(nside, min(ring + 1, 4 * nside - 1))
+    below = turn * length - shift
+    first, second = np.floor(above), np.floor(below)
+    above, below = above - first, below - second
+    # A pole's value is the mean of the four pixels around it: the near two, and the far two.
+    north, south = ring == 0, ring == 4 * nside - 1
+    near = down if north else 1 - down
+    near = (2 * above * near + (1 - near) / 2) / (1 + near)
+    above, below = 0.5 if north else (near if south else above), 0.5 if south else (near if north else below)
+    return ring, first, second, above, below, (1 + down) / 2 if north else (down / 2 if south else down)
 
 
 @kernel
@@ -167,54 +181,62 @@ def healpix_stencil(
     order: int, u: Floats, v: Floats, w: Floats, numbers: Numbers, weights: Weights, corners: Indices
 ) -> int:
     """HEALPix's own scheme: linear along the two nearest rings, then in colatitude. Corners are NESTED."""
-    nside = 1 << order
-    turns, colatitudes, rings = np.empty(_STRIP), np.empty(_STRIP), np.empty(_STRIP)
-    count, ring, last = 0, -1, (-1, 0.0, 0.0)
-    upper = lower = 0
-    top = per_radian = upper_length = lower_length = upper_shift = lower_shift = 0.0
+    nside, count = 1 << order, 0
+    # At fixed offsets in one array, LLVM can tell that the results do not overlap, and vectorises.
+    found, fresh = np.empty(6 * _STRIP), np.empty(7 * _STRIP, np.int64)
     for start in range(0, u.size, _STRIP):
         a, b, c = u[start : start + _STRIP], v[start : start + _STRIP], w[start : start + _STRIP]
-        for k in range(a.size):  # this loop vectorises, and the next cannot
-            squared = a[k] * a[k] + b[k] * b[k]
-            turn = angle_from(b[k], a[k]) * (0.5 / math.pi) if squared > 0 else 0.0
-            turns[k], colatitudes[k] = turn + 1 if turn < 0 else turn, angle_from(math.sqrt(squared), c[k])
-            reach = math.sqrt(3 * squared / (1 + abs(c[k])))
-            polar = reach if c[k] > 0 else 4 - reach
-            rings[k] = min(nside * (polar if reach < 1 else 2 - 1.5 * c[k]), 4 * nside - 0.5)
         for k in range(a.size):
-            i = start + k
-            if colatitudes[k] != colatitudes[k]:
-                numbers[i] = -1
+            ring, first, second, above, below, down = _between_rings(float(nside), a[k], b[k], c[k])
+            found[k], found[_STRIP + k], found[2 * _STRIP + k] = ring, first, second
+            found[3 * _STRIP + k], found[4 * _STRIP + k], found[5 * _STRIP + k] = above, below, down
+        for row in range(3):
+            target = weights[row, start : start + _STRIP]
+            for k in range(a.size):
+                target[k] = found[(3 + row) * _STRIP + k]
+        new, last, own = 0, (-1.0, 0.0, 0.0), numbers[start : start + _STRIP]
+        for k in range(a.size):
+            if c[k] != c[k]:
+                own[k] = -1
                 continue
-            if int(rings[k]) != ring:
-                ring = int(rings[k])
-                upper, lower = max(ring, 1), min(ring + 1, 4 * nside - 1)
-                top = _colatitude(order, ring)
-                per_radian = 1 / (_colatitude(order, ring + 1) - top)
-                upper_length, upper_shift = float(_ring_length(order, upper)), _ring_shift(order, upper)
-                lower_length, lower_shift = float(_ring_length(order, lower)), _ring_shift(order, lower)
-            above, below = turns[k] * upper_length - upper_shift, turns[k] * lower_length - lower_shift
-            first, second = np.floor(above), np.floor(below)
-            if (ring, first, second) != last:
-                for side in range(2):
-                    # Around a pole, the ring's two far pixels take the place of the ring that is missing.
-                    corners[count, side] = _nested_cell(order, upper, int(first) + side + 2 * (ring < upper))
-                    corners[count, 2 + side] = _nested_cell(
-                        order, lower, int(second) + side + 2 * (ring == lower)
-                    )
-                count, last = count + 1, (ring, first, second)
-            above, below = above - first, below - second
-            down = min(max((colatitudes[k] - top) * per_radian, 0.0), 1.0)
-            if ring < upper:  # the pole's value is the mean of all four
-                above, below, down = 0.5, (2 * below * down + (1 - down) / 2) / (1 + down), (1 + down) / 2
-            elif ring == lower:
-                above, below, down = (2 * above * (1 - down) + down / 2) / (2 - down), 0.5, down / 2
-            numbers[i], weights[0, i], weights[1, i], weights[2, i] = count - 1, above, below, down
+            ring, first, second = found[k], found[_STRIP + k], found[2 * _STRIP + k]
+            fresh[new], fresh[_STRIP + new], fresh[2 * _STRIP + new] = ring, first, second  # spares a branch
+            new += (ring != last[0]) | (first != last[1]) | (second != last[2])
+            own[k], last = count + new - 1, (ring, first, second)
+        for k in range(new):
+            upper = fresh[k]
+            one = fresh[_STRIP + k] + (2 if upper == 0 else 0)  # past a pole lie its two far pixels
+            other = fresh[2 * _STRIP + k] + (2 if upper == 4 * nside - 1 else 0)
+            upper, lower = max(upper, 1), min(upper + 1, 4 * nside - 1)
+            fresh[3 * _STRIP + k] = _nested_cell(order, upper, one)
+            fresh[4 * _STRIP + k] = _nested_cell(order, upper, one + 1)
+            fresh[5 * _STRIP + k] = _nested_cell(order, lower, other)
+            fresh[6 * _STRIP + k] = _nested_cell(order, lower, other + 1)
+        rows = corners[count : count + new]
+        for k in range(new):
+            for corner in range(4):
+                rows[k, corner] = fresh[(3 + corner) * _STRIP + k]
+        count += new
     return count
 
 
+@kernel
+def close_gaps(places: Indices, shift: int, is_read: NDArray[np.bool_]) -> None:
+    """Mark the runs of 2^shift that hold some places, and renumber those as if no other run were there.
+
+    A place of -1 stays as it is.
+    """
+    for place in places:
+        if place >= 0:
+            is_read[np.uint64(place >> shift)] = True
+    skipped = np.cumsum(~is_read) << shift
+    for i in range(places.size):
+        if places[i] >= 0:
+            places[i] -= skipped[np.uint64(places[i] >> shift)]
+
+
 @helper
-def _without_blanks(values: Floats, first: float, second: float, between: float) -> float:
+def _without_blanks(values: tuple[float, ...], first: float, second: float, between: float) -> float:
     """The mean of the corners that are not NaN, if they have at least half of the weight."""
     total = weight = 0.0
     shares = (1 - first) * (1 - between), first * (1 - between), (1 - second) * between, second * between
@@ -225,8 +247,10 @@ def _without_blanks(values: Floats, first: float, second: float, between: float)
 
 
 @kernel
-def interpolate(numbers: Numbers, weights: Weights, values: Floats, outside: float, out: Floats) -> None:
-    """`values` are those at a stencil's corners."""
+def interpolate(
+    numbers: Numbers, weights: Weights, corners: Indices, values: Floats, outside: float, out: Floats
+) -> None:
+    """The corners are places in `values`, whose last stands for a pixel that is missing."""
     for i in range(out.size):
         if numbers[i] < 0:
             out[i] = outside
@@ -237,9 +261,10 @@ def interpolate(numbers: Numbers, weights: Weights, values: Floats, outside: flo
             np.float64(weights[1, i]),
             np.float64(weights[2, i]),
         )
-        upper = values[row, 0] + first * (values[row, 1] - values[row, 0])
-        lower = values[row, 2] + second * (values[row, 3] - values[row, 2])
+        a, b = values[corners[row, 0]], values[corners[row, 1]]
+        c, d = values[corners[row, 2]], values[corners[row, 3]]
+        upper, lower = a + first * (b - a), c + second * (d - c)
         value = upper + between * (lower - upper)
         if value != value:
-            value = _without_blanks(values[row], first, second, between)
+            value = _without_blanks((a, b, c, d), first, second, between)
         out[i] = value

@@ -27,7 +27,7 @@ class Stencil:
         """The value at each point, given a reader of windows. NaN where the source is blank."""
         values = np.concatenate([*(read(window).ravel() for window in self.windows), [np.nan]])
         out = np.empty(len(self.numbers))
-        regridding.interpolate(self.numbers, self.weights, values[self.corners], outside, out)
+        regridding.interpolate(self.numbers, self.weights, self.corners, values, outside, out)
         return out
 
 
@@ -39,9 +39,11 @@ def stencil(source: Projection, vectors: Floats, nearest: bool = False) -> Stenc
     shape = (1, *source.sizes.values())[-2:]
     if isinstance(source, HealpixProjection) and not nearest:
         count = regridding.healpix_stencil(source.order, *vectors, numbers, weights, corners)
-        if not source.geometry.all_sky:
+        corners = corners[:count]
+        if not source.geometry.in_order_all_sky:
             numbers[source.positions(vectors)[0] < 0] = -1
-        return _along_cells(numbers, weights, source.geometry.places(corners[:count]), shape[1])
+            corners = source.geometry.places(corners)
+        return _along_cells(numbers, weights, corners, shape[1])
     x, y = source.positions(vectors)
     if nearest:  # from a pixel's centre, the other corners have no weight
         x, y = np.floor(x) + 0.5, np.floor(y) + 0.5
@@ -61,12 +63,8 @@ def _along_cells(
     numbers: regridding.Numbers, weights: regridding.Weights, places: Indices, size: int
 ) -> Stencil:
     """Neighbours on the sky may lie far apart along `cell`, so only the runs that hold some are read."""
-    runs = places >> _RUN
-    is_read = np.zeros((size >> _RUN) + 2, bool)  # the last stands for the missing pixels
-    is_read[runs] = True
-    is_read[-1] = False
+    is_read = np.zeros((size >> _RUN) + 2, bool)
+    regridding.close_gaps(places.reshape(-1), _RUN, is_read)
     spans = np.flatnonzero(np.diff(is_read, prepend=False)).reshape(-1, 2) << _RUN
-    skipped = np.cumsum(~is_read) << _RUN
-    skipped[-1] = 0
     windows = [{"cell": slice(start, min(stop, size))} for start, stop in spans.tolist()]
-    return Stencil(numbers, weights, places - skipped[runs], windows)
+    return Stencil(numbers, weights, places, windows)

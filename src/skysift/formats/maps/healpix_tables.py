@@ -1,7 +1,6 @@
 """HEALPix maps in tables or arrays: RING or NESTED, implicit, explicit, local or sparse."""
 
 import copy
-import functools
 import math
 import re
 from collections.abc import Sequence
@@ -18,6 +17,7 @@ from skysift.errors import InputError
 from skysift.formats.files import FileArray
 from skysift.formats.fits.hdus import Hdu
 from skysift.formats.fits.raw import Bytes, column_values
+from skysift.kernels.projections import ring_numbers
 from skysift.kernels.types import Indices
 from skysift.schema import Region
 from skysift.sky.healpix import Cells, check_nside, disc, nside_of, numbers
@@ -34,9 +34,10 @@ def to_nested(pixels: Any, nside: int, ring: bool) -> Indices:
     return HEALPix(nside).ring_to_nested(pixels) if ring else pixels
 
 
-@functools.lru_cache(maxsize=4)  # every band of a block asks for the same
-def _ring_numbers(nside: int, cells: range) -> Indices:
-    return HEALPix(nside).nested_to_ring(numbers(cells))
+def to_ring(cells: Cells, nside: int) -> Indices:
+    pixels = np.empty(len(cells), np.int64)
+    ring_numbers(nside.bit_length() - 1, np.ascontiguousarray(numbers(cells)), pixels)
+    return pixels
 
 
 @dataclass(frozen=True, eq=False)
@@ -54,11 +55,7 @@ class Dense:
         if self.places is not None:
             places = self.places[np.searchsorted(numbers(self.cells), numbers(cells))]
         elif self.ring:
-            places = (
-                _ring_numbers(self.nside, cells)
-                if isinstance(cells, range)
-                else HEALPix(self.nside).nested_to_ring(cells)
-            )
+            places = to_ring(cells, self.nside)
         else:
             places = numbers(cells)
         parts = np.split(places, range(_GATHER, len(places), _GATHER))
@@ -186,7 +183,7 @@ def from_table(hdu: Hdu, columns: list[int], nside: int | None, ring: bool) -> D
             raise InputError(
                 f"{hdu}: its {count:,} LOCAL pixels do not fill its HPX_REG. Write it with EXPLICIT pixels."
             )
-        listed = np.sort(HEALPix(nside).nested_to_ring(region)) if ring else region
+        listed = np.sort(to_ring(region, nside)) if ring else region
         index = listed if index is None else listed[_checked(hdu, index, len(listed))]
     elif index is None and count == pixels and scheme == "IMPLICIT":
         return Dense(planes, nside, ring, range(pixels))

@@ -9,7 +9,8 @@ from typing import Annotated, Any, cast
 
 from skysift.config.options import A_PATH, Option, Ordering, Overwrite, PathLike, choice, flag, path
 from skysift.cube.arrays import Sum, Usable
-from skysift.engine.copying import Copy, copy_passes
+from skysift.engine.copying import copy_passes
+from skysift.engine.passes import Pass
 from skysift.engine.plans import Inputs, MapPlan
 from skysift.engine.runners import Runner
 from skysift.engine.targets import Output, analysis, target_for
@@ -18,6 +19,7 @@ from skysift.formats.fits.axes import Axis
 from skysift.formats.maps.assembling import read_counts, read_like
 from skysift.formats.maps.datasets import Datasets
 from skysift.formats.maps.edges import EnergyEdges
+from skysift.formats.maps.joint_copies import joint_copies
 from skysift.formats.maps.matching import same_bins
 from skysift.formats.maps.reader import MapReader, SkyMap
 from skysift.formats.maps.units import models_in_one_unit, unit_name
@@ -128,27 +130,16 @@ def read_fits(
     labels = {name: found.label for name, found in variables.items()}
     units = unit_name(variables["exposure"].units) if "exposure" in variables else None
     copies = copy_passes(arrays, labels, units, is_stored=output is not None)
-    if resample:
-        copies = list(map(_planes_together, copies))
+    passes: Sequence[Pass] = joint_copies(copies) if resample else copies
     if output is None:
-        for copy in copies:  # a bad file is refused now, not at some later use
-            Runner("ingest").run(copy)
+        for pass_ in passes:  # a bad file is refused now, not at some later use
+            Runner("ingest").run(pass_)
     options = {"dataset": dataset, **given, "energy_edges": energy_edges and str(energy_edges)}
     stores = list(reader.stores.values())
     # A file's stamp covers its header, but those of a store's arrays do not cover its coordinates.
     described = [TextInput(coords_digest(store.coords)) for store in stores]
     origins = [origin for store in stores for origin in store.origins]
-    return MapPlan(Inputs(cube.coords(), [*arrays.values(), *described], origins), copies, options=options)
-
-
-def _planes_together(copy: Copy) -> Copy:
-    """All bands and epochs of a tile in one task, so that they share the work of placing its pixels."""
-    grid = copy.grid
-    group = (
-        own if dim in SPATIAL else count
-        for dim, own, count in zip(grid.dims, grid.group, grid.counts, strict=True)
-    )
-    return dataclasses.replace(copy, grid=dataclasses.replace(grid, group=tuple(group)))
+    return MapPlan(Inputs(cube.coords(), [*arrays.values(), *described], origins), passes, options=options)
 
 
 def _counts_sources(dataset: PathLike | None, counts: list[str] | None) -> list[Src]:
