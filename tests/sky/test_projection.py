@@ -9,7 +9,7 @@ from scipy.ndimage import map_coordinates
 
 from skysift.sky.frames import CelestialFrame
 from skysift.sky.interpolation import stencil
-from skysift.sky.projection import projection_of, whole
+from skysift.sky.projection import projection_of, whole_region
 
 ICRS = CelestialFrame("icrs")
 GRIDS = {
@@ -35,7 +35,7 @@ def directions(count, seed=0):
 
 @every_grid
 def test_centres_and_areas_are_astropys(geometry):
-    vectors, areas = projection_of(geometry).vectors_and_areas(whole(geometry.sizes), ICRS)
+    vectors, areas = projection_of(geometry).vectors_and_areas(whole_region(geometry.sizes), ICRS)
 
     expected = geometry.sky_coords().icrs.cartesian.xyz.value
     on_sky = np.isfinite(expected[0]) & np.isfinite(vectors[0])
@@ -64,7 +64,7 @@ def test_directions_fall_in_astropys_pixels(geometry):
 def test_each_patch_holds_its_pixels(geometry):
     projection = projection_of(geometry)
     patches, vectors = (
-        method(whole(geometry.sizes), ICRS) for method in (projection.patches, projection.vectors)
+        method(whole_region(geometry.sizes), ICRS) for method in (projection.patches, projection.vectors)
     )
 
     held = np.isnan(vectors[0])
@@ -78,7 +78,7 @@ def test_each_patch_holds_its_pixels(geometry):
 
 def test_a_map_with_rows_on_the_poles_covers_the_sphere_once():
     geometry = image((181, 360), 1, code="CAR")
-    areas = projection_of(geometry).vectors_and_areas(whole(geometry.sizes), ICRS)[1]
+    areas = projection_of(geometry).vectors_and_areas(whole_region(geometry.sizes), ICRS)[1]
     assert_allclose(areas[[0, -1]].sum(axis=1), 2 * np.pi * (1 - np.cos(np.radians(0.5))), rtol=1e-4)
     assert_allclose(areas.sum(), 4 * np.pi, rtol=1e-4)
 

@@ -138,7 +138,7 @@ def _nested_cell(order: int, ring: int, place: int) -> int:
     nside = 1 << order
     quarter = min(ring, 4 * nside - ring, nside)
     place += (4 * quarter if place < 0 else 0) - (4 * quarter if place >= 4 * quarter else 0)
-    turn = np.int64(place >= quarter) + np.int64(place >= 2 * quarter) + np.int64(place >= 3 * quarter)
+    turn = int(place >= quarter) + int(place >= 2 * quarter) + int(place >= 3 * quarter)
     along, north, polar = place - turn * quarter, ring < nside, quarter < nside
     # Between the caps, as in `nested_cells`, by the two families of pixel edges.
     twice = 2 * place + (~(ring - nside) & 1)

@@ -44,7 +44,7 @@ def physical_of(coords: xr.Dataset) -> Physical | None:
 
 def physical_cards(coords: xr.Dataset) -> dict[str, float]:
     """As FITS states them for a cube's array: image = LTM · physical + LTV."""
-    cards = {}
+    cards: dict[str, float] = {}
     for i, (dim, axis) in enumerate(zip("xy", physical_of(coords) or (), strict=False), 1):
         if numbers := evenly_spaced(coords, dim):
             scale = 1 / (axis.step * numbers.step)

@@ -40,9 +40,15 @@ class Patches:
     stops: Indices
 
     def ball(self) -> tuple[Floats, float]:
-        """One that holds them all. There must be some."""
+        """One that holds them all."""
+        if not len(self.radii):
+            return np.zeros(3), 0.0
         centre = self.centres.mean(axis=0)
         return centre, float((np.linalg.norm(self.centres - centre, axis=1) + self.radii).max())
+
+    def reach(self, centre: Floats, radius: float) -> bool:
+        """Whether any meets a ball."""
+        return bool((np.linalg.norm(self.centres - centre, axis=1) <= self.radii + radius).any())
 
     def near(self, other: "Patches") -> Indices:
         """Those that may share some sky with any of the other's."""
@@ -286,7 +292,7 @@ def squares(region: Region, side: int) -> Iterator[dict[str, slice]]:
     return (dict(zip(region, cut, strict=True)) for cut in itertools.product(*cuts))
 
 
-def whole(sizes: dict[str, int]) -> dict[str, slice]:
+def whole_region(sizes: dict[str, int]) -> dict[str, slice]:
     return {dim: slice(0, size) for dim, size in sizes.items()}
 
 
@@ -304,6 +310,6 @@ def share_covered(source: Projection, target: Projection) -> float:
     height, width = (1, *source.sizes.values())[-2:]
     if (inside := (x >= 0) & (x <= width) & (y >= 0) & (y <= height)).any():
         return float(inside.mean())
-    balls = [grid.patches(whole(grid.sizes), source.frame).ball() for grid in (source, target)]
-    may_meet = np.linalg.norm(balls[0][0] - balls[1][0]) <= balls[0][1] + balls[1][1]
+    ball = source.patches(whole_region(source.sizes), source.frame).ball()
+    may_meet = target.patches(whole_region(target.sizes), source.frame).reach(*ball)
     return 1 / _SURVEYED**2 if may_meet else 0.0

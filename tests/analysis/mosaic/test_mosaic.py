@@ -156,7 +156,7 @@ def test_stores_and_any_chunking_give_the_same_mosaic(tmp_path, cli):
     xr.testing.assert_equal(skysift.open_cube(tmp_path / "all.zarr").compute(), expected)
     assert summary["counts_total"] == expected.counts.sum()
 
-    summed = skysift.mosaic(cubes, bands=[0, 2], sum_bands=True, sum_time=True)
+    summed = skysift.mosaic([cubes[0].chunk(), *cubes[1:]], bands=[0, 2], sum_bands=True, sum_time=True)
     assert_array_equal(summed.counts, expected.counts.isel(energy=[0, 2]).sum(["time", "energy"]))
     assert summed.skysift.summary()["counts_input"] == sum(int(c.counts[:, ::2].sum()) for c in cubes)
 

@@ -70,6 +70,22 @@ def test_a_finer_model_keeps_the_counts_of_a_narrow_source(tmp_path):
     assert_allclose(cube.model.sum(), model.sum(), rtol=1e-3)
 
 
+@pytest.mark.parametrize("sky", [image((180, 360), 1, code="CAR"), healpix(64)])
+def test_a_small_fine_map_on_the_whole_sky_costs_only_its_own_part(sky, tmp_path):
+    field = image((400, 400), 0.01, (30.2, 40.3))
+    maps = stored(tmp_path, "maps", field, model=solid_angles(field), exposure=2.0)
+
+    with pytest.warns(match="covers about 1%"):
+        cube = skysift.read_fits(
+            counts=stored(tmp_path, "counts", sky, counts=0), model=maps, exposure=maps, resample=True
+        )
+
+    assert_array_equal(cube.exposure.values.ravel(), 2.0 * (flat_pixels(field, sky.sky_coords()) >= 0))
+    inside = np.isfinite(cube.model.values)
+    assert_allclose(cube.model.values[inside], solid_angles(sky)[inside], rtol=1e-6)
+    assert inside.sum() > 6
+
+
 def test_a_map_on_another_grid_needs_the_option_and_masks_what_it_lacks(tmp_path):
     counts = stored(tmp_path, "counts", image((20, 40), 0.1), counts=1)
     for name, centre in {"half": (1, 0), "far": (90, 0)}.items():

@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
+from skysift.errors import InputError
 from skysift.kernels.types import Floats
 from skysift.sky.frames import CelestialFrame
 from skysift.sky.geometry import Geometry
@@ -15,7 +16,7 @@ from skysift.sky.projection import (
     ImageProjection,
     Projection,
     squares,
-    whole,
+    whole_region,
 )
 from skysift.sky.sphere import angle_of, lonlat_of
 
@@ -35,7 +36,7 @@ def covering_grid(grids: Sequence[Projection], pixel_size: float | None, frame_n
         return first.geometry
     scale = pixel_size or math.degrees(first.scale)
     frame_name = frame_name or (first.frame.name if first.frame.name in SKY_AXES else "icrs")
-    balls = [grid.patches(whole(grid.sizes), CelestialFrame(frame_name)).ball() for grid in grids]
+    balls = [grid.patches(whole_region(grid.sizes), CelestialFrame(frame_name)).ball() for grid in grids]
     centres, radii = (np.array(values) for values in zip(*balls, strict=True))
     middle = centres.mean(axis=0) / max(float(np.linalg.norm(centres.mean(axis=0))), 1e-300)
 
@@ -79,6 +80,8 @@ def _around(grids: Sequence[Projection], radii: Floats, lattice: ImageGeometry) 
                 np.fmin(low, np.fmin.reduce(places, axis=1)),
                 np.fmax(high, np.fmax.reduce(places, axis=1)),
             )
+    if not np.isfinite(low).all():
+        raise InputError("No pixel of the cubes lies on the sky. Select a part that has some.")
     corner, (width, height) = np.floor(low), (np.floor(high) - np.floor(low) + 1).astype(int).tolist()
     if not corner.any() and lattice.sizes == {"y": height, "x": width}:
         return lattice
@@ -98,7 +101,7 @@ def _extremes(grid: Projection, radius: float, target: ImageProjection) -> Itera
         if all((np.abs(np.diff(side)) < math.pi / 4 / target.scale).all() for side in border):
             yield from (side.reshape(2, -1) for side in border)
             return
-    for region in squares(whole(grid.sizes), _SIDE):
+    for region in squares(whole_region(grid.sizes), _SIDE):
         yield np.array(target.positions(grid.vectors(region, target.frame).reshape(3, -1)))
 
 
@@ -112,7 +115,7 @@ def _cells(grids: Sequence[Projection], nside: int, frame_name: str) -> HealpixG
     found = [
         np.unique(sky.cells(grid.vectors(region, sky.frame).reshape(3, -1)))
         for grid in grids
-        for region in squares(whole(grid.sizes), _SIDE)
+        for region in squares(whole_region(grid.sizes), _SIDE)
     ]
     cells = np.unique(np.concatenate(found))
     cells = cells[cells >= 0]

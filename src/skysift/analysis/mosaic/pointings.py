@@ -13,7 +13,6 @@ from skysift import schema
 from skysift.config.options import Bands
 from skysift.cube.contents import Contents, CubeLike
 from skysift.cube.selection import Cube, select
-from skysift.engine.cube_passes import summed_by_dask
 from skysift.errors import InputError
 from skysift.formats.fits.axes import Axis
 from skysift.formats.maps.matching import same_bins
@@ -74,7 +73,7 @@ def open_survey(cubes: Sequence[CubeLike], bands: Bands, sum_bands: bool, sum_ti
             factor = exposure_factor((cube.label, contents.units("exposure")), exposed)
         periods.append(Axis.from_coords(cube.coords, "time", 1))
         origins += contents.origins
-        bare = dataclasses.replace(summed_by_dask(cube), coords=_NOTHING.coords, contents=_NOTHING)
+        bare = dataclasses.replace(cube, coords=_NOTHING.coords, contents=_NOTHING)
         pointings.append(Pointing(bare, _projection(cube), factor))
     _warn_of_missing_exposure(pointings)
     held = [set(pointing.cube.arrays) for pointing in pointings]
@@ -128,7 +127,7 @@ def _leading_sizes(cube: Cube) -> dict[str, int]:
 
 
 def _check_axes(cube: Cube, first: Cube) -> None:
-    """Bands must agree, also when they are summed. So must epochs, unless they are."""
+    """Bands must agree, or if they are summed their range. Epochs must agree unless they are summed."""
     sizes = [_leading_sizes(each) for each in (cube, first)]
     for dim in dict.fromkeys([*sizes[0], *sizes[1], "energy"]):
         own, theirs = (
@@ -139,7 +138,7 @@ def _check_axes(cube: Cube, first: Cube) -> None:
             what = schema.PLURAL.get(dim, f"{dim} bins")
             way = f", or sum them ({schema.SUM_OPTION[dim]})" if dim in schema.LEADING else ""
             shown = [
-                axis if dim in lengths or axis.low is not None else "none"
+                axis if dim in lengths else "none" if axis.low is None else f"an image of {axis}"
                 for axis, lengths in zip((own, theirs), sizes, strict=True)
             ]
             raise InputError(

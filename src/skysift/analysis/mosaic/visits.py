@@ -10,7 +10,7 @@ from scipy.spatial import KDTree
 from skysift.engine.grid import Grid
 from skysift.kernels.types import Indices
 from skysift.schema import Region
-from skysift.sky.projection import Patches, Projection, squares, whole
+from skysift.sky.projection import Patches, Projection, squares, whole_region
 from skysift.store.layout import Index
 
 PIECE_SIDE = 512
@@ -31,7 +31,7 @@ def plan_visits(
     pieces = [
         (Visit(number, region, True), source.patches(region, target.frame))
         for number, source in enumerate(sources)
-        for region in squares(whole(source.sizes), PIECE_SIDE)
+        for region in squares(whole_region(source.sizes), PIECE_SIDE)
     ]
     reached = _blocks_reached([patches for _, patches in pieces], target, blocks)
     visits, unreached = defaultdict(list), []

@@ -58,9 +58,7 @@ def resampled(found: SkyMap, owner: MapGrid, role: str) -> SkyMap:
         if not grid.geometry.on_sky:
             is_healpix = isinstance(grid.geometry, HealpixGeometry)
             way = "Add --frame galactic or icrs" if is_healpix else "Give it a celestial WCS"
-            raise InputError(
-                f"{grid.label} has no sky coordinates, so {found.label} cannot be resampled. {way}."
-            )
+            raise InputError(f"{grid.label} has no sky coordinates, which --resample needs. {way}.")
     source, target = (projection_of(grid.geometry, grid.label) for grid in (found, owner))
     if role != "exclude" and (share := share_covered(source, target)) < 1:
         if not share:

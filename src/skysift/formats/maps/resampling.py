@@ -12,9 +12,10 @@ from skysift.cube.arrays import Derived
 from skysift.engine.grid import tiled_grid
 from skysift.schema import SPATIAL, Region, extent, in_order
 from skysift.sky.interpolation import Stencil, stencil
-from skysift.sky.projection import HealpixProjection, Projection, squares
+from skysift.sky.projection import HealpixProjection, Projection, squares, whole_region
 from skysift.store.arrays import Array, Cache
 
+_FAR_FINER = 4
 _SIDE = 1024  # points along a side of what is interpolated at once, and pixels of the source under them
 
 
@@ -36,10 +37,13 @@ class Resampled(Derived):
         self.chunks = tiled_grid(sizes).block_shape
         self._source, self._target, self._method, self._outside = source, target, method, outside
         ratio = max(math.ceil(target.scale / source.scale - 0.05), 1)
-        self._side = max(_SIDE // ratio, 1)
-        self._parts = ratio if method == "density" else 1
-        if isinstance(target, HealpixProjection):
-            self._parts = 1 << (self._parts - 1).bit_length()
+        if method == "density" and isinstance(target, HealpixProjection):
+            ratio = 1 << (ratio - 1).bit_length()
+        self._side, self._parts = max(_SIDE // ratio, 1), ratio if method == "density" else 1
+        # A far finer map is worked on in many small squares, of which it may reach only a few.
+        self._ball = (
+            source.patches(whole_region(source.sizes), source.frame).ball() if ratio > _FAR_FINER else None
+        )
 
     def conversion(self) -> dict[str, Any]:
         grids = self._source.geometry, self._target.geometry
@@ -54,8 +58,8 @@ class Resampled(Derived):
     def read(self, region: Region, cache: Cache) -> NDArray[Any]:
         spans = dict(zip(self.dims, self.slices(region), strict=True))
         sky = {dim: spans.pop(dim) for dim in self._target.sizes}
-        out = np.empty((*extent(spans), *extent(sky)), self.dtype)
-        for square in squares(sky, self._side):
+        out = np.full((*extent(spans), *extent(sky)), self._outside, self.dtype)
+        for square in self._squares(sky):
             within = [
                 slice(part.start - sky[dim].start, part.stop - sky[dim].start) for dim, part in square.items()
             ]
@@ -68,6 +72,21 @@ class Resampled(Derived):
                 plane = {dim: slice(part.start + i, part.start + i + 1) for (dim, part), i in starts}
                 out[(*index, *within)] = self._plane(weights, plane, square, cache)
         return out
+
+    def _squares(self, region: Region) -> Iterator[Region]:
+        """The parts of a region that are interpolated at once, without those that lie far from the map."""
+        if self._ball is None:
+            yield from squares(region, self._side)
+            return
+        patches = self._target.patches(region, self._source.frame)
+        if not patches.reach(*self._ball):
+            return
+        side = max(extent(region)) if len(region) == 2 else math.isqrt(extent(region)[0] - 1) + 1
+        if side <= self._side:
+            yield region
+        else:
+            for part in squares(region, max(side // 2, self._side)):
+                yield from self._squares(part)
 
     def _stencil(self, square: Region) -> Stencil:
         vectors = self._target.vectors(square, self._source.frame, self._parts)
