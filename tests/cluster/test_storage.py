@@ -7,6 +7,7 @@ import pytest
 import xarray as xr
 from cluster import services
 from cluster.results import assert_same, counted, midway, records
+from grids import cube_on, image
 from samples import make_cube, save
 
 import skysift
@@ -148,3 +149,12 @@ def test_shards_that_are_read_while_the_server_restarts_are_not_called_damaged(m
         assert counts[0, :10, :10].values.tolist() == cube.counts[0, :10, :10].values.tolist()
     finally:
         restart.join()
+
+
+def test_a_glob_of_stores_on_s3_serves_mosaic_and_ingest(bucket):
+    for i in range(2):
+        skysift.mosaic(cube_on(image((8, 9), 0.1), counts=i + 1), output=f"{bucket}/in/p{i}.zarr")
+
+    assert (skysift.mosaic(f"{bucket}/in/*.zarr").counts == 3).all()
+    cube = skysift.read_fits(f"{bucket}/in/p0.zarr", model=f"{bucket}/in/p1.zarr[counts]")
+    assert (cube.model == 2).all()

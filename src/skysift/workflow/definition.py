@@ -75,8 +75,7 @@ def read_workflow(file: PathLike, cluster: str | None = None) -> Workflow:
     for written in given.get("steps", ()):
         of_tiles = {CUBE, *(step.name for step in steps if step.per_tile)} if tiles else None
         steps.append(step := read_step(written, earlier, of_tiles))
-        is_regions = str(step.file).lower().endswith(".reg")  # which no later step can read
-        earlier[step.name] = ".reg" if is_regions else str(step.command.makes)
+        earlier[step.name] = step.kind
     if not steps:
         raise settings.error("steps", "there is nothing to make. Add `steps:`, such as `- {run: scan}`.")
     absolute = os.path.abspath(os.path.expanduser(file))

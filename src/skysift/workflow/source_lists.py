@@ -80,12 +80,19 @@ def _unmatched(old: Table, new: Table) -> tuple[Table, Table]:
     return new[KDTree(before).query(now)[0] > radius], old[KDTree(now).query(before)[0] > radius]
 
 
-def merged(tables: Mapping[str, Table]) -> Table:
-    """One table of all tiles. A source that several saw is listed from the one in which it lies deepest."""
+def stacked(tables: Mapping[str, Table]) -> Table:
+    """The rows of all tiles, each with its `tile`."""
     parts = [_bare(table) for table in tables.values()]
     for name, part in zip(tables, parts, strict=True):
         part["tile"] = Column(np.full(len(part), name), description="the tile that the row comes from")
     every = vstack([part for part in parts if len(part)] or parts[:1])
+    every.meta["summary"] = {"rows": len(every), "tiles": len(tables)}
+    return every
+
+
+def merged(tables: Mapping[str, Table]) -> Table:
+    """One table of all tiles. A source that several saw is listed from the one in which it lies deepest."""
+    every = stacked(tables)
     every.meta["within"] = max(table.meta["within"] for table in tables.values())
     listed = np.ones(len(every), bool)
     if len(every) and all("ra" in table.colnames for table in tables.values()):  # else tiles share no place

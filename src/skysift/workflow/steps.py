@@ -25,6 +25,7 @@ CUBE = "cube"
 RUNNABLE = [name for name, command in COMMANDS.items() if command.makes]
 _NAME = re.compile(r"[^\W_][\w\u0300-\u036f.+ -]{0,99}(?<![. ])")
 SEVERAL = ("cubes", "products")  # what a command reads whose first argument is a list
+_OWN_TABLE = "own table"  # of a user's analysis. It may have no positions, so a report takes it only by name.
 _OWN_KEYS = ("name", "run", "input")
 _ENDINGS = {".fits": (".fits", ".fit", ".fts", ".gz", ".ftz"), ".html": (".html", ".htm")}
 
@@ -43,6 +44,14 @@ class Step:
     @property
     def function(self) -> Callable[..., Any]:
         return load_function(self.command.function)
+
+    @property
+    def kind(self) -> str:
+        """What its product is to later steps."""
+        if str(self.file).lower().endswith(".reg"):  # which has lost the columns that a report shows
+            return ".reg"
+        is_own = self.command not in COMMANDS.values()
+        return _OWN_TABLE if is_own and self.command.makes == TABLE else str(self.command.makes)
 
     @property
     def declared(self) -> dict[str, Option]:
@@ -192,7 +201,9 @@ def _inputs(settings: Section, run: str, reads: str | None, earlier: Mapping[str
         if given is not None:
             raise settings.error("input", f"{run} reads no other step. Remove `input`.")
         return ()
-    fitting = {"store": ("cube", "maps"), "products": ("cube", "maps", TABLE)}.get(reads, ("cube",))
+    fitting = {"store": ("cube", "maps"), "products": ("cube", "maps", TABLE, _OWN_TABLE)}.get(
+        reads, ("cube",)
+    )
     suitable = [name for name, makes in earlier.items() if makes in fitting]
     if not suitable:
         raise settings.error(
@@ -201,7 +212,8 @@ def _inputs(settings: Section, run: str, reads: str | None, earlier: Mapping[str
             "`cube:`, `ingest:` or `bin:` to the file.",
         )
     if given is None:
-        return tuple(suitable) if reads == "products" else (suitable[0],)
+        usual = tuple(name for name in suitable if earlier[name] != _OWN_TABLE)
+        return usual if reads == "products" else usual[:1]
     names = given if isinstance(given, list) else [given]
     if not names or (len(names) > 1 and reads not in SEVERAL):
         raise settings.error("input", f"{run} reads one step. Name one of {', '.join(suitable)}.")

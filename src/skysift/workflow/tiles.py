@@ -1,4 +1,4 @@
-"""Run a workflow for each tile of a survey, merge their source tables, and run the steps that join them."""
+"""Run a workflow for each tile of a survey, merge their tables, and run the steps that join them."""
 
 import contextlib
 import contextvars
@@ -128,8 +128,6 @@ def _merge_tables(workflow: Workflow, by_tile: Mapping[str, Results], run_settin
     results = Results()
     for step in (step for step in workflow.steps if step.per_tile and step.command.makes == TABLE):
         done = {tile: own for tile, own in by_tile.items() if step.name in own.versions}
-        if any("changes" not in own.versions[step.name].facts for own in done.values()):
-            continue  # only lists of sources merge
         if any(tile not in done and "changed" in own.outcomes[step.name] for tile, own in by_tile.items()):
             results.outcomes[step.name] = pending(["the tiles' tables"])
         elif not done:
@@ -156,10 +154,11 @@ def _merge(
         if (table := source_lists.load(folder := own.versions[step.name].folder)) is None:
             raise DamageError(f"{folder} is damaged. Delete it, and run the workflow again.")
         tables[tile] = table
-    table = source_lists.merged(tables)
+    are_sources = all(map(source_lists.is_source_list, tables.values()))
+    table = source_lists.merged(tables) if are_sources else source_lists.stacked(tables)
     table.meta["summary"]["missing_tiles"] = missing
     geometry = geometry_at(next(iter(done.values())).inputs[step.inputs[0]].path)
-    size = Length(table.meta["within"] / 2, not geometry.on_sky)
+    size = Length(table.meta["within"] / 2, not geometry.on_sky) if are_sources else Length(2, True)
     with claimed_file((draft / str(step.file)).path, "sources", overwrite=False) as out:
         source_files.write(table, out, size, geometry)
     return table_facts(table, target)
