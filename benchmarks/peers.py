@@ -14,7 +14,11 @@ from timing import ENVIRONMENT
 HERE = Path(__file__).resolve().parent
 FOLDER = HERE.parent / ".venv-peers"
 # In this order: AstroPhot alone would choose the newest PyTorch. gammapy does not import with newer regions.
-INSTALLS = [["gammapy==2.1", "regions<0.12", "fermipy==1.4.3"], ["torch==2.13.0"], ["astrophot==0.18.*"]]
+INSTALLS = [
+    ["gammapy==2.1", "regions<0.12", "fermipy==1.4.3", "reproject"],
+    ["torch==2.13.0"],
+    ["astrophot==0.18.*"],
+]
 
 
 def python():

@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from skysift.analysis.fitting import fit as fit
     from skysift.analysis.likelihood import nll as nll
     from skysift.analysis.moments import moments as moments
+    from skysift.analysis.mosaic.api import mosaic as mosaic
     from skysift.analysis.multiscale import multiscale as multiscale
     from skysift.analysis.ps_map import ps_map as ps_map
     from skysift.analysis.scan import scan as scan
@@ -51,6 +52,7 @@ _HOMES = {
     "log_pvalue": "analysis.tails",
     "make_report": "report.page",
     "moments": "analysis.moments",
+    "mosaic": "analysis.mosaic.api",
     "multiscale": "analysis.multiscale",
     "nll": "analysis.likelihood",
     "onoff_log_pvalue": "analysis.tails",

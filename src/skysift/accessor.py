@@ -37,6 +37,7 @@ class Accessor:
     detect = _Method("skysift:detect")
     background = _Method("skysift:background")
     fit = _Method("skysift:fit")
+    mosaic = _Method("skysift:mosaic")
     distribution = _Method("skysift:Distribution.from_cube")
     moments = _Method("skysift:moments")
     plot = _Method("skysift.report.plotting:plot")

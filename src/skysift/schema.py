@@ -133,6 +133,8 @@ def bad_value(label: str, variable: str, place: Mapping[str, int], value: float)
             "counts are whole numbers from 0 up. A rate, a smoothed map or a background-subtracted one is "
             "not a count: use the raw counts"
         )
+    elif variable == "psf_scale":
+        rule = "it is finite and not negative. Mend it"
     elif variable == "uncertainty":
         rule = "the model's 1σ error is finite and not negative. Mend it"
     else:

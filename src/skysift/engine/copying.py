@@ -118,7 +118,7 @@ class Copy(Pass):
             values = np.where(values == values, values, -1) if values.dtype.kind == "f" else values
         target[...] = values
         usable_total = int(usable_total) if self.name == "counts" else usable_total
-        return {f"{self.name}_total": usable_total, **self._share(use)}
+        return {} if self.name == "psf_scale" else {f"{self.name}_total": usable_total, **self._share(use)}
 
     def describe(self, total: Summary) -> dict[str, Any]:
         described = dict(total)
@@ -152,7 +152,7 @@ class Copy(Pass):
             self._total(values, use)
         except BadPixel as bad:
             place = place_in(block.region, bad.index)
-            raise schema.bad_value(self.label, bad.variable, place, bad.value) from None
+            raise schema.bad_value(self.label, self.name, place, bad.value) from None
         with np.errstate(invalid="ignore"):
             fine = (values >= 0) & (values % 1 == 0 if self.name == "counts" else np.isfinite(values))
         return np.where(use | fine, values, np.nan)

@@ -6,6 +6,7 @@ from skysift.engine.passes import Pass
 from skysift.errors import InputError
 
 _SURELY_FITS = 512 << 20
+_HELD_AT_ONCE = 32  # inputs: a pass with more, such as a mosaic's, reads a few at a time
 _OWN = 250 * 10**6  # Python, its libraries and the compiled kernels
 # Above these shares of its limit, Dask starts no task on a worker, and ends the worker.
 _PAUSE, _END = 0.8, 0.95
@@ -20,8 +21,8 @@ def task_bytes(pass_: Pass) -> int:
     grid = pass_.grid
     block = grid.block(tuple(count // 2 for count in grid.counts))
     voxels = max(math.prod(grid.block_shape), pass_.voxels(block))
-    chunks = [math.prod(leaf.chunks) * leaf.stored_itemsize for leaf in pass_.leaves() if leaf.chunks]
-    return voxels * pass_.working_bytes + sum(chunks) + max(chunks, default=0)
+    chunks = sorted(math.prod(leaf.chunks) * leaf.stored_itemsize for leaf in pass_.leaves() if leaf.chunks)
+    return voxels * pass_.working_bytes + sum(chunks[-_HELD_AT_ONCE:]) + max(chunks, default=0)
 
 
 def threads_that_fit(pass_: Pass, threads: int) -> int:

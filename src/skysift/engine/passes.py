@@ -112,6 +112,10 @@ class Pass(ABC):
         """What only some blocks depend on, and `parameters` therefore leaves out."""
         return None
 
+    def in_64_bits(self) -> "Pass":
+        """The pass that takes its place once it has raised `TooManyCounts`."""
+        raise NotImplementedError
+
     def fingerprint(self) -> str:
         return f"{type(self).__name__}-{digest(self.parameters())[:12]}"
 

@@ -14,7 +14,7 @@ from skysift.config.options import PathLike
 from skysift.cube.contents import open_contents
 from skysift.cube.selection import Cube
 from skysift.engine import lazy, summaries
-from skysift.engine.copying import Copy, TooManyCounts
+from skysift.engine.copying import TooManyCounts
 from skysift.engine.memory import TooLargeError
 from skysift.engine.passes import Pass, Summary, leaves_of
 from skysift.engine.records import BEGUN
@@ -189,7 +189,6 @@ class MapPlan(Plan[xr.Dataset]):
             try:
                 result = runner.write(pass_)
             except TooManyCounts:
-                assert isinstance(pass_, Copy)
                 result = runner.write(pass_ := pass_.in_64_bits())
             summary |= summaries.plain(pass_.describe(result.summary))
             grid = pass_.grid

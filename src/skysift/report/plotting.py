@@ -92,7 +92,7 @@ def plot(
             f"{', '.join(names)} with the dimensions {subject.sizes} make no map. For curves, name "
             "stored variables, or use a distribution: cube.skysift.distribution().plot('energy')."
         )
-    table = None if sources is None else as_table(sources, "sources")
+    table = None if sources is None else as_table(sources, "sources", dataset.coords.to_dataset())
     count = len(subject.titles) * len(names)
     axes = None if ax is None else _given_axes(ax, count)
     side = resolution or (1024 if count <= 16 else 512)

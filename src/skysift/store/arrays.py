@@ -5,9 +5,9 @@ import itertools
 import math
 from abc import ABC, abstractmethod
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from functools import cached_property
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -17,6 +17,7 @@ from skysift.store.checksum import digest
 from skysift.store.folder import Folder
 from skysift.store.layout import Index
 
+T = TypeVar("T")
 CACHE_BYTES = 200 << 20
 
 
@@ -29,6 +30,7 @@ class Cache:
         self._due: Counter[tuple[Array, Index]] = Counter()  # the reads that this block has left
         self._latest: dict[Array, tuple[Index, NDArray[Any]]] = {}
         self._kept: dict[tuple[Array, Index], NDArray[Any]] = {}
+        self._worked_out: dict[Array, tuple[Index, Any]] = {}
         self._room = CACHE_BYTES
 
     def begin(self, reads: Counter[tuple["Array", Index]]) -> None:
@@ -37,6 +39,17 @@ class Cache:
         self._due = reads.copy()
         for key in [key for key in self._kept if self.wanted[key] <= 0 and key not in reads]:
             self._room += self._kept.pop(key).nbytes
+
+    def remembered(self, array: "Array", key: Index, compute: Callable[[], T]) -> T:
+        """What an array works out before it reads, kept until it asks with another key."""
+        if array not in self._worked_out or self._worked_out[array][0] != key:
+            self._worked_out.pop(array, None)  # free it before the next is made
+            self._worked_out[array] = key, compute()
+        return self._worked_out[array][1]
+
+    def forget(self, array: "Array") -> None:
+        """Drop an array's latest chunk, unless a later block wants it."""
+        self._latest.pop(array, None)
 
     def chunk(self, array: "ChunkedArray", index: Index) -> NDArray[Any]:
         if (chunk := self._kept.pop((array, index), None)) is not None:

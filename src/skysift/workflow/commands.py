@@ -14,7 +14,7 @@ class Command:
     computes: bool = True
     needs_output: bool = True
     makes: str | None = None  # as a step: "cube", "maps", or the ending of its file
-    reads: str | None = "cube"  # as a step: a "cube", any "store", several "products", or no other step
+    reads: str | None = "cube"  # as a step: a "cube", any "store", several "cubes" or "products", or nothing
 
 
 COMMANDS = {
@@ -30,6 +30,7 @@ COMMANDS = {
         makes="cube",
         reads=None,
     ),
+    "mosaic": Command("skysift:mosaic", "Add cubes on any grids into one.", makes="cube", reads="cubes"),
     "scan": Command("skysift:scan", "Test each pixel's counts against the model.", "scan", makes="maps"),
     "ps-map": Command(
         "skysift:ps_map", "Test all bands together, with no assumed spectrum.", "ps_map", makes="maps"

@@ -111,7 +111,7 @@ def detect(
     known = None
     if match is not None:
         sky_of(selected.coords)  # which refuses a cube with no sky
-        known = catalogues.read_known(match)
+        known = catalogues.read_known(match, selected.coords)
     least = None if separation is None else length(separation)
     options: dict[str, Any] = {}
     if psf is None:

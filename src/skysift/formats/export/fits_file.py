@@ -20,6 +20,7 @@ from skysift.formats.fits.axes import Axis
 from skysift.sky.geometry import geometry_of
 from skysift.sky.healpix import HealpixGeometry
 from skysift.sky.image import wcs_header
+from skysift.sky.physical import physical_cards
 from skysift.store.single_file import claimed_file
 from skysift.version import CREATOR, __version__
 from skysift.wording import in_ascii
@@ -85,6 +86,8 @@ def to_fits(
                 if geometry and sky == ["y", "x"]:
                     header.update(wcs_header(geometry.wcs()))  # type: ignore[union-attr]
                     header.remove("WCSAXES", ignore_missing=True)
+                if sky == ["y", "x"]:
+                    header.update(physical_cards(source.coords))
                 if units := source.units(name):
                     header["BUNIT"] = in_ascii(units)
                 _state_period(header, source.coords)
