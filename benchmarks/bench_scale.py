@@ -118,10 +118,9 @@ def blocks():
 
 @dataclass(frozen=True, eq=False)
 class Idle(Pass):
-    grid: Grid
-
     """Does nothing, but claims that a block takes as long as a task should, so each is a task."""
 
+    grid: grid.Grid
     load: bytes  # stands for the description of a real pass
     nanoseconds = scheduling.TASK_SECONDS * 1e9
 
