@@ -22,8 +22,12 @@ spec:
             # Dask opens a plain HTTP port even without a dashboard, so keep it inside the pod.
             - --no-dashboard
             - --dashboard-address=127.0.0.1:0
+            # This port only tells the operator which workers to remove, and whether the cluster is idle.
+            - --preload=skysift.cluster.operator_api
+            - --operator-address=0.0.0.0:8788
           ports:
             - {name: tcp-comm, containerPort: 8786, protocol: TCP}
+            - {name: http-dashboard, containerPort: 8788, protocol: TCP}
           readinessProbe:
             tcpSocket: {port: tcp-comm}
           resources:
@@ -40,6 +44,7 @@ spec:
         dask.org/component: scheduler
       ports:
         - {name: tcp-comm, protocol: TCP, port: 8786, targetPort: tcp-comm}
+        - {name: http-dashboard, protocol: TCP, port: 8788, targetPort: http-dashboard}
   worker:
     replicas: 16
     spec:

@@ -6,8 +6,8 @@ threads: 2
 memory: 4GB
 walltime: 2h
 queue: all.q
-# Each site names its own resources, so ask for a job's memory and cores here too.
-resources: m_mem_free=2G    # for each slot
+# skysift asks for mem_free, and for slots of a parallel environment that stays on one host.
+# resources: m_mem_free=2G    # where the site wants another word; for each slot
 directives:
-  - -pe smp 4
+  # - -pe threads 4     # to choose the parallel environment yourself
   - -V              # pass on this shell's environment

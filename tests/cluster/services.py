@@ -216,6 +216,73 @@ class Slurm(Processes):
         until(lambda: not self.jobs())
 
 
+class GridEngine(Processes):
+    """Its daemons listen on every interface, so they get a network of their own, which has only loopback."""
+
+    SHARE, TOOLS = Path("/usr/share/gridengine"), Path("/usr/lib/gridengine")
+
+    def __init__(self, folder):
+        require_programs("sge_qmaster", "sge_execd", "qsub", "unshare", "nsenter", "ip")
+        require(os.geteuid() == 0 and succeeds("unshare", "-n", "-u", "true"), "root, to run Grid Engine")
+        super().__init__(folder)
+        ports = {"SGE_QMASTER_PORT": "6444", "SGE_EXECD_PORT": "6445"}
+        self.environment = {"SGE_ROOT": str(folder), "SGE_CELL": "default", **ports}
+
+    def launch(self):
+        here = self.folder
+        holder = self.start(
+            "unshare", "-n", "-u", "sh", "-c", "ip link set lo up; hostname localhost; exec sleep inf"
+        )
+        until(lambda: holder.name() == "sleep")
+        self.inside = ["nsenter", "-t", str(holder.pid), "-n", "-u"]
+        for name in ("default/common", "spooldb", "qmaster/job_scripts", "execd"):
+            (here / name).mkdir(parents=True)
+        for name in ("bin", "lib", "util", "utilbin"):
+            (here / name).symlink_to(f"/var/lib/gridengine/{name}")
+        changes = {"/var/spool/gridengine": str(here), "sgeadmin": "none", "/usr/bin/mail": "/bin/true"}
+        changes |= {" 1000\n": " 0\n", "00:00:40": "00:00:02"}
+        for name in ("bootstrap", "configuration"):
+            text = (self.SHARE / f"default-{name}").read_text()
+            for old, new in changes.items():
+                text = text.replace(old, new)
+            (here / "default/common" / name).write_text(text)
+        (here / "default/common/act_qmaster").write_text("localhost\n")
+        resources = self.SHARE / "util/resources"
+        self.run(self.TOOLS / "spoolinit", "berkeleydb", "libspoolb", here / "spooldb", "init")
+        defaults = {
+            "configuration": here / "default/common/configuration",
+            "complexes": resources / "centry",
+            "usersets": resources / "usersets",
+            "managers": "root",
+        }
+        for kind, source in defaults.items():
+            self.run(self.TOOLS / "spooldefaults", kind, source)
+        self.start(*self.inside, "sge_qmaster", SGE_ND="1", **self.environment)
+        until(lambda: succeeds(*self.inside, "qconf", "-as", "localhost", env=os.environ | self.environment))
+        self.run("qconf", "-Ap", resources / "pe/smp")
+        queue = {
+            "qname": "all.q",
+            "hostlist": "localhost",
+            "load_thresholds": "NONE",
+            "pe_list": "smp",
+            "slots": 8,
+        }
+        self._configure("-Aq", self.run("qconf", "-sq"), queue)
+        self._configure("-Msconf", self.run("qconf", "-ssconf"), {"schedule_interval": "0:0:1"})
+        self.start(*self.inside, "sge_execd", SGE_ND="1", **self.environment)
+        until(lambda: "all.q" in self.run("qstat", "-f") and "-NA-" not in self.run("qstat", "-f"))
+
+    def _configure(self, option, template, changes):
+        settings = dict(line.split(None, 1) for line in template.splitlines()) | changes
+        (file := self.folder / "settings").write_text(
+            "".join(f"{key} {value}\n" for key, value in settings.items())
+        )
+        self.run("qconf", option, file)
+
+    def run(self, *words, **options):
+        return output(*self.inside, *words, env=os.environ | self.environment, **options)
+
+
 class Kubernetes(Processes):
     """An API server that knows the Dask operator's kinds. It has no node, so no pod runs."""
 

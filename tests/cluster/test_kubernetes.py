@@ -5,8 +5,11 @@ import json
 import signal
 import subprocess
 import sys
+import time
+import urllib.request
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from types import SimpleNamespace
 
 import kr8s
 import pytest
@@ -94,58 +97,80 @@ def test_a_refusal_and_a_missing_image_are_explained(kubernetes, cli, survey, tm
     assert 'namespaces "absent" not found' in done.stderr and "may be left" not in done.stderr
 
 
-def test_the_operator_deploys_commands_that_work_and_sigterm_deletes_them(
-    kubernetes, processes, survey, tmp_path
-):
-    kubernetes.kubectl("create", "namespace", "survey")
-    operator = [
-        "-m",
-        "kopf",
-        "run",
-        "--standalone",
-        "-n",
-        "survey",
-        "-m",
-        "dask_kubernetes.operator.controller",
-    ]
-    processes.start(sys.executable, *operator)
-    (tmp_path / "k.yaml").write_text("type: kubernetes\nimage: skysift\nnamespace: survey\nworkers: 2\n")
+@pytest.fixture
+def deployed(kubernetes, processes, survey, tmp_path, request):
+    """A command that waits for its pods, once the real operator has deployed them."""
+    namespace, port = request.param, free_port()
+    kubernetes.kubectl("create", "namespace", namespace)
+    processes.start(sys.executable, Path(__file__).with_name("run_operator.py"), namespace, port)
+    profile = f"type: kubernetes\nimage: skysift\nnamespace: {namespace}\nworkers: 2\nidle_timeout: 8s\n"
+    (tmp_path / "k.yaml").write_text(profile)
     command = [sys.executable, "-m", "skysift", "scan", survey.cube, "-o", "unused.zarr"]
     driver = processes.start(*command, "--cluster", "k.yaml")
-    until(lambda: len(listed(kubernetes, "deployments", "survey")) == 3)
-    (service,), (secret,) = (listed(kubernetes, kind, "survey") for kind in ("services", "secrets"))
-    deployments = listed(kubernetes, "deployments", "survey")
-    driver.send_signal(signal.SIGTERM)
+    until(lambda: len(listed(kubernetes, "deployments", namespace)) == 3)
+    return SimpleNamespace(driver=driver, namespace=namespace, operator_port=port)
 
-    assert driver.wait(60) == 128 + signal.SIGTERM
-    assert not listed(kubernetes, "daskclusters,secrets", "survey")
 
-    # Run each container's command here, with loopback for its Service and a folder for its Secret.
-    port = free_port()
+@pytest.mark.parametrize("deployed", ["ended"], indirect=True)
+def test_sigterm_deletes_the_cluster(kubernetes, deployed):
+    deployed.driver.send_signal(signal.SIGTERM)
+
+    assert deployed.driver.wait(60) == 128 + signal.SIGTERM
+    assert not listed(kubernetes, "daskclusters,secrets", "ended")
+
+
+def run_containers(kubernetes, processes, deployed, folder):
+    """Run each container's command here, with loopback for its Service and a folder for its Secret."""
+    namespace, port = deployed.namespace, free_port()
+    (service,), (secret,) = (listed(kubernetes, kind, namespace) for kind in ("services", "secrets"))
+    ports = {entry["name"]: str(entry["port"]) for entry in service["spec"]["ports"]}
     for name, data in secret["data"].items():
-        (tmp_path / name).write_bytes(base64.b64decode(data))
-    for deployment in deployments:
+        (folder / name).write_bytes(base64.b64decode(data))
+    for deployment in listed(kubernetes, "deployments", namespace):
         pod = deployment["spec"]["template"]
         (container,) = pod["spec"]["containers"]
         is_served = service["spec"]["selector"].items() <= pod["metadata"]["labels"].items()
         assert is_served == (container["name"] == "scheduler")
         changes = {
-            container["volumeMounts"][0]["mountPath"]: str(tmp_path),
-            f"{service['metadata']['name']}.survey.svc": HOST,
+            container["volumeMounts"][0]["mountPath"]: str(folder),
+            f"{service['metadata']['name']}.{namespace}.svc": HOST,
             "0.0.0.0": HOST,
-            str(service["spec"]["ports"][0]["port"]): str(port),
+            ports["tcp-comm"]: str(port),
+            f":{ports['http-dashboard']}": f":{deployed.operator_port}",
             **{f"$({entry['name']})": entry.get("value", HOST) for entry in container.get("env", [])},
         }
         words = container["args"]
         for old, new in changes.items():
-            words = [word if word.startswith(str(tmp_path)) else word.replace(old, new) for word in words]
+            words = [word if word.startswith(str(folder)) else word.replace(old, new) for word in words]
         assert words[words.index("--host") + 1] == HOST
         assert is_served or words[1] == f"tls://{HOST}:{port}"
         processes.start(sys.executable, "-m", *container["command"], *words)
     keys = "tls_ca: tls.crt\ntls_cert: tls.crt\ntls_key: tls.key\n"
-    (tmp_path / "pods.yaml").write_text(f"type: existing\naddress: tls://{HOST}:{port}\n{keys}")
+    (folder / "pods.yaml").write_text(f"type: existing\naddress: tls://{HOST}:{port}\n{keys}")
     until(lambda: accepts(port))
-    with skysift.connect(tmp_path / "pods.yaml"):
-        skysift.scan(survey.cube, output=tmp_path / "out.zarr")
+    return folder / "pods.yaml"
 
+
+@pytest.mark.parametrize("deployed", ["survey"], indirect=True)
+def test_the_pods_work_scale_down_and_go_once_no_client_is_left(
+    kubernetes, processes, deployed, survey, tmp_path
+):
+    deployed.driver.kill()
+    with skysift.connect(run_containers(kubernetes, processes, deployed, tmp_path)) as client:
+        skysift.scan(survey.cube, output=tmp_path / "out.zarr")
+        client.wait_for_workers(2, timeout=90)
+        direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+        address = f"http://{HOST}:{deployed.operator_port}"
+        assert len(json.load(direct.open(f"{address}/api/v1/retire_workers", b'{"n": 2}'))) == 2
+        with pytest.raises(urllib.error.HTTPError, match="404"):
+            direct.open(f"{address}/json/identity.json")
+
+        kubernetes.kubectl("scale", "daskworkergroups", "--all", "--replicas=1", "-n", "survey")
+        until(lambda: len(listed(kubernetes, "deployments", "survey")) == 2, 25)
+        time.sleep(14)  # the idle timeout, and the operator's next look
+
+        assert len(client.nthreads()) == 2  # no question over HTTP has retired one
+        assert listed(kubernetes, "daskclusters", "survey")
+
+    until(lambda: not listed(kubernetes, "daskclusters", "survey"))
     assert_same(tmp_path / "out.zarr", survey.maps)

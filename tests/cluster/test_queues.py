@@ -1,4 +1,4 @@
-"""Real Slurm jobs. The other batch systems are checked as far as their job scripts; see also test_batch."""
+"""Real Slurm jobs. PBS, LSF and HTCondor are checked as far as their job scripts; see also test_batch."""
 
 import os
 import signal
@@ -145,8 +145,8 @@ def test_a_missing_batch_system_is_named(monkeypatch, tmp_path):
     [
         ("slurm", ["#SBATCH -p compute", "#SBATCH -t 02:00:00", "#SBATCH --cpus-per-task=16"]),
         ("pbs", ["#PBS -q workq", "#PBS -l walltime=02:00:00", "#PBS -V"]),
-        ("sge", ["#$ -l h_rt=02:00:00", "#$ -pe smp 4", "#$ -V", "#$ -S /bin/bash"]),
-        ("lsf", ["#BSUB -q normal", "#BSUB -W 02:00\n", "#BSUB -n 16"]),
+        ("sge", ["#$ -l h_rt=02:00:00", "#$ -V", "#$ -S /bin/bash"]),
+        ("lsf", ["#BSUB -q normal", "#BSUB -W 02:00\n", "#BSUB -n 16", '#BSUB -R "rusage[mem=32000]"']),
         ("htcondor", ["MY.DaskWorkerCores = 2", 'requirements = (OpSys == "LINUX")', "getenv = PATH, "]),
     ],
 )
@@ -180,6 +180,7 @@ def test_text_in_a_job_script_stays_text(kind, tmp_path):
     script = worker_job(profile, f"tls://{HOST}:1", tmp_path, "job0").script
 
     printed = subprocess.check_output(["bash", "-c", script], cwd=tmp_path, text=True)
+    printed += "".join(log.read_text() for log in tmp_path.glob("*.err"))
 
     assert printed == f"{AWKWARD}|set up", script
     assert not (tmp_path / "pwned").exists()
@@ -199,7 +200,25 @@ def test_lsf_memory_is_in_the_unit_of_the_site(unit, number, tmp_path, monkeypat
     (tmp_path / "lsf.conf").write_text(f"#LSF_UNIT_FOR_LIMITS=TB\nLSF_UNIT_FOR_LIMITS={unit}\n")
     monkeypatch.setenv("LSF_ENVDIR", str(tmp_path))
 
-    assert f"#BSUB -M {number}\n" in whole_text(Profile("lsf", "test"), tmp_path)
+    script = whole_text(Profile("lsf", "test"), tmp_path)
+    assert f"#BSUB -M {number}\n" in script and f"rusage[mem={min(number, 4000)}]" in script
+    own = Profile("lsf", "test", directives=('-R "rusage[mem=500]"',))
+    assert whole_text(own, tmp_path).count("rusage") == 1
+
+
+@pytest.mark.parametrize("kind", ["pbs", "lsf"])
+def test_a_job_writes_its_own_log_so_that_none_is_copied_to_a_deleted_folder(kind, tmp_path):
+    profile = Profile(kind, "test", python="echo", setup=("echo trouble >&2",))
+    script = worker_job(profile, f"tls://{HOST}:1", tmp_path, "job0").script
+
+    assert not subprocess.check_output(["bash", "-c", script], stderr=subprocess.STDOUT)
+
+    assert (tmp_path / "job0.err").read_text().startswith("trouble\n-m distributed")
+    header = [row for row in script.splitlines() if row.startswith("#")]
+    assert {row.split(None, 1)[1] for row in header if " -o " in row or " -e " in row} == {
+        "-o /dev/null",
+        "-e /dev/null",
+    }
 
 
 def test_a_pbs_name_has_at_most_15_characters(tmp_path):

@@ -1,12 +1,17 @@
 """Stores on a real S3 server, and on a disk that fills."""
 
 import json
+import signal
+import sys
 import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import xarray as xr
 from cluster import services
 from cluster.results import assert_same, counted, midway, records
+from cluster.services import until
 from samples import make_cube, save
 
 import skysift
@@ -148,3 +153,39 @@ def test_shards_that_are_read_while_the_server_restarts_are_not_called_damaged(m
         assert counts[0, :10, :10].values.tolist() == cube.counts[0, :10, :10].values.tolist()
     finally:
         restart.join()
+
+
+@pytest.fixture
+def freeze(minio):
+    yield minio.server.suspend
+    minio.server.resume()
+
+
+def test_a_frozen_server_fails_reads_and_large_writes_after_the_patience(bucket, freeze, monkeypatch):
+    monkeypatch.setattr("skysift.store.remote_folder.PATIENCE", 4.0)
+    monkeypatch.setattr("skysift.store.remote_folder._SLOWEST_UPLOAD", 10**8)
+    monkeypatch.setattr("s3fs.S3FileSystem.read_timeout", 1)
+    folder = folder_at(bucket)
+    folder.write("small", b"1")
+    freeze()
+
+    pool = ThreadPoolExecutor(2)
+    requests = [pool.submit(folder.read, "small"), pool.submit(folder.write, "large", bytes(30 << 20))]
+    pool.shutdown(wait=False)
+
+    for request in requests:  # the libraries' own retries would take 25 times the read timeout
+        assert f"{bucket}: " in str(request.exception(timeout=20))
+
+
+def test_sigterm_ends_a_run_on_a_frozen_server_which_then_resumes(minio, bucket, freeze, processes, survey):
+    command = [sys.executable, "-m", "skysift", "scan", survey.cube, "-o", f"{bucket}/out.zarr"]
+    run = processes.start(*command)
+    until(lambda: list(minio.folder.glob(f"data/{bucket[5:]}/.out.zarr.work/*/residual")))
+    freeze()
+    time.sleep(0.5)
+    run.terminate()
+
+    assert run.wait(20) == 128 + signal.SIGTERM
+    minio.server.resume()
+    assert processes.start(*command).wait(120) == 0
+    assert_same(f"{bucket}/out.zarr", survey.maps)

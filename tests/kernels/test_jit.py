@@ -5,25 +5,29 @@ import sys
 import pytest
 from scipy.stats import poisson
 
-PROGRAM = "import skysift; print(float(skysift.log_pvalue(30, 10.0)))"
+PROGRAM = "import logging, skysift; logging.basicConfig(level=20); print(float(skysift.log_pvalue(30, 10.0)))"
 
 
 def start(cache):
     environment = {**os.environ, "NUMBA_CACHE_DIR": str(cache)}
-    return subprocess.Popen([sys.executable, "-c", PROGRAM], env=environment, stdout=subprocess.PIPE)
+    return subprocess.Popen(
+        [sys.executable, "-c", PROGRAM], env=environment, stdout=subprocess.PIPE, stderr=subprocess.PIPE
+    )
 
 
 def assert_right(*processes):
-    answers = [process.communicate(timeout=300)[0] for process in processes]
+    """Gives how many of them said that they compiled."""
+    answers, logs = zip(*(process.communicate(timeout=300) for process in processes), strict=True)
     assert [float(answer) for answer in answers] == pytest.approx([poisson.logsf(29, 10)] * len(answers))
+    return sum(log.count(b"Compiling kernels") for log in logs)
 
 
 def test_processes_that_start_together_share_one_cache(tmp_path):
-    assert_right(start(tmp_path), start(tmp_path))
+    assert assert_right(start(tmp_path), start(tmp_path)) == 1
     compiled = {path: path.stat().st_mtime_ns for path in tmp_path.rglob("*.nbc")}
     assert compiled
 
-    assert_right(start(tmp_path))
+    assert assert_right(start(tmp_path)) == 0
     assert {path: path.stat().st_mtime_ns for path in tmp_path.rglob("*.nbc")} == compiled
 
 

@@ -71,7 +71,7 @@ def test_a_dry_run_gives_a_script_that_passes_its_words_on_as_they_are(tmp_path,
             ["#$ -l m_mem_free=4096M,h_vmem=9G", "#$ -pe smp 2", "#$ -S /bin/bash"],
             [],
         ),
-        ("type: sge", "", SIZE, [], ["not ask for its 2 cores", "not ask for its 8,590 MB"]),
+        ("type: sge", "", SIZE, ["#$ -l mem_free=8192M"], ["not ask for its 2 cores"]),
     ],
 )
 def test_the_job_asks_for_its_size_or_warns(survey, batch, cluster, options, rows, warned):

@@ -3,6 +3,7 @@
 import contextlib
 import inspect
 import json
+import logging
 import pkgutil
 import sys
 from typing import Any
@@ -35,6 +36,9 @@ def build(name: str) -> click.Command:
         from skysift.cli import printing, progress, summaries
 
         cluster = given.pop("cluster") if command.computes else None  # a workflow starts its own
+        if not quiet:
+            (log := logging.getLogger("skysift")).setLevel(logging.INFO)
+            log.addHandler(logging.StreamHandler())
         with contextlib.ExitStack() as stack:
             if cluster is not None:
                 from skysift.cluster.connecting import connect

@@ -5,6 +5,7 @@ import gc
 import os
 import signal
 import sys
+import threading
 import warnings
 from typing import Any
 
@@ -12,9 +13,11 @@ import click
 
 from skysift.cli.commands import build
 from skysift.errors import OptionError, explained
+from skysift.store.threads import interrupted
 from skysift.version import __version__
 from skysift.workflow.commands import COMMANDS
 
+_GRACE_SECONDS = 4.0
 _ENDINGS = [getattr(signal, name) for name in ("SIGTERM", "SIGHUP", "SIGUSR2") if hasattr(signal, name)]
 
 
@@ -43,7 +46,7 @@ def main() -> None:
     # Imports make many objects and no garbage. Searching them for some would add half to a short run.
     gc.set_threshold(100_000)
     atexit.register(gc.freeze)
-    for number in _ENDINGS:
+    for number in (signal.SIGINT, *_ENDINGS):
         if signal.getsignal(number) != signal.SIG_IGN:  # as nohup leaves it
             signal.signal(number, _terminate)
     warnings.formatwarning = lambda message, *_, **__: f"Warning: {message}\n"
@@ -57,7 +60,16 @@ def main() -> None:
 
 
 def _terminate(number: int, frame: Any) -> None:
-    """Unwind as Ctrl-C does, so that claims are released and clusters closed."""
+    """Unwind, so that claims are released and clusters closed."""
     for ending in _ENDINGS:  # batch systems and `timeout` send more than one
         signal.signal(ending, lambda *_: None)
+    interrupted.set()
+    # A long block or a frozen server must not hold up the end, since a kill loses nothing. Only a
+    # cluster is worth waiting for: its jobs must be taken back.
+    if "skysift.cluster.clients" not in sys.modules:
+        deadline = threading.Timer(_GRACE_SECONDS, os._exit, [128 + number])
+        deadline.daemon = True
+        deadline.start()
+    if number == signal.SIGINT:
+        raise KeyboardInterrupt
     sys.exit(128 + number)

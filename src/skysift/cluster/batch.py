@@ -126,6 +126,32 @@ def slurm_jobs() -> set[str] | None:
     return None if done.returncode else set(done.stdout.split())
 
 
+def one_host_environment() -> str | None:
+    """A parallel environment of Grid Engine that keeps a job's slots on one host, and that a queue offers."""
+    offered = (name for queue in _qconf("-sql") for name in _offered_by(queue))
+    for name in sorted(set(offered) & set(_qconf("-spl")), key=lambda name: (name != "smp", name)):
+        if "$pe_slots" in _qconf("-sp", name):
+            return name
+    return None
+
+
+def _offered_by(queue: str) -> list[str]:
+    settings = " ".join(_qconf("-sq", queue))
+    return re.findall(r"[\w.-]+", settings.partition(" pe_list ")[2].partition(" rerun ")[0])
+
+
+def nodes_that_cannot_submit(profile: Profile) -> list[str] | None:
+    """The compute nodes from which a job cannot submit others. None if the batch system does not tell."""
+    if profile.type != "sge" or not (nodes := _qconf("-sel")):
+        return None
+    return sorted(set(nodes) - set(_qconf("-ss")))
+
+
+def _qconf(*words: str) -> list[str]:
+    done = _run(["qconf", *words])
+    return [] if done.returncode else done.stdout.split()
+
+
 def _run(line: list[str], text: str = "", **options: Any) -> subprocess.CompletedProcess[str]:
     """The status is negative if the command did not run to its end."""
     try:

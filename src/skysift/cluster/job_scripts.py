@@ -34,7 +34,10 @@ _CLUSTERS: dict[str, Any] = {
     "lsf": dask_jobqueue.LSFCluster,
     "htcondor": dask_jobqueue.HTCondorCluster,
 }
+# These copy a job's output once it has ended. The folder may be gone by then, and they would mail the user.
+_COPY_THEIR_LOGS = ("pbs", "lsf")
 _LONGEST_NAME = 15  # that every PBS takes
+_LSF_UNITS = "KMGTPEZ"
 _HTCONDOR = {
     # By name, since some pools refuse `getenv = true`.
     "getenv": "PATH, HOME, USER, LANG, LD_LIBRARY_PATH, PYTHONPATH, CONDOR_CONFIG, XDG_CACHE_HOME, "
@@ -44,10 +47,15 @@ _HTCONDOR = {
 
 
 def make_job(
-    profile: Profile, name: str, cores: int, memory: int, words: Sequence[str], logs: Path | None = None
+    profile: Profile, name: str, cores: int, memory: int, words: Sequence[str], log: Path | None = None
 ) -> JobScript:
-    """A job that runs `python -m` with these words."""
-    name = name[:_LONGEST_NAME]
+    """A job that runs `python -m` with these words. Its output goes to `log`, or to a file beside it."""
+    name, requests, redirect = name[:_LONGEST_NAME], _requests(profile, memory), []
+    if log and profile.type in _COPY_THEIR_LOGS:
+        requests["job_extra_directives"] += ["-o /dev/null", "-e /dev/null"]
+        redirect = [f"exec >{shlex.quote(os.fspath(log))} 2>&1"]
+    elif log:
+        requests["log_directory"] = os.fspath(log.parent)
     made = _CLUSTERS[profile.type].job_cls(
         config_name=f"skysift.{profile.type}",
         name=name,
@@ -55,12 +63,12 @@ def make_job(
         processes=1,
         cores=cores,
         memory=memory,
-        log_directory=logs and os.fspath(logs),
-        **_requests(profile),
+        **requests,
     )
     rows = [
         "#!/usr/bin/env bash",
         made.job_header or "",
+        *redirect,
         *(f"export {key}={shlex.quote(value)}" for key, value in profile.environment.items()),
         *profile.setup,
         # With exec, the signal at the time limit reaches Python, which ends in good order.
@@ -82,14 +90,14 @@ def worker_job(profile: Profile, scheduler: str, folder: Path, name: str) -> Job
         words += ["--interface", profile.interface]
     elif is_loopback(host := get_address_host(scheduler)):
         words += ["--host", host]  # else a worker listens on every interface
-    return make_job(profile, folder.name, count * threads, count * memory, words, folder)
+    return make_job(profile, folder.name, count * threads, count * memory, words, folder / f"{name}.err")
 
 
 def is_loopback(ip: str) -> bool:
     return ipaddress.ip_address(ip).is_loopback
 
 
-def _requests(profile: Profile) -> dict[str, Any]:
+def _requests(profile: Profile, memory: int) -> dict[str, Any]:
     """What the batch systems spell differently."""
     if profile.type == "htcondor":
         pairs = (re.split(r"\s*=\s*", row, maxsplit=1) for row in profile.directives)
@@ -97,20 +105,26 @@ def _requests(profile: Profile) -> dict[str, Any]:
     hours, minutes = divmod(math.ceil(profile.walltime / 60), 60)
     prefixes = ("#SBATCH", "#PBS", "#BSUB", "#$")  # pasted from a script
     directives = [row.split(None, 1)[-1] if row.startswith(prefixes) else row for row in profile.directives]
+    if profile.type == "sge":
+        directives.insert(0, "-S /bin/bash")  # it ignores the script's first line
+    if profile.type == "lsf" and not re.search(r"rusage\[[^\]]*\bmem\b", " ".join(directives)):
+        # -M only limits memory. Without a unit, LSF counts a limit in KB and a reservation in MB.
+        reserved = math.ceil(memory / 1000 ** (1 + _LSF_UNITS.index((_lsf_unit() or "M").upper())))
+        directives.append(f'-R "rusage[mem={reserved}]"')
     requests = {
         "queue": profile.queue,
         "account" if profile.type in ("slurm", "pbs") else "project": profile.account,
         "walltime": f"{hours:02}:{minutes:02}" + ("" if profile.type == "lsf" else ":00"),
-        # SGE ignores the script's first line.
-        "job_extra_directives": ["-S /bin/bash"] * (profile.type == "sge") + directives,
+        "job_extra_directives": directives,
     }
     if profile.type == "lsf":
-        return requests | {"lsf_units": _lsf_unit()}
+        return requests | {"lsf_units": _lsf_unit() or "K"}
     return requests | ({"resource_spec": profile.resources} if profile.resources else {})
 
 
-def _lsf_unit() -> str:
+def _lsf_unit() -> str | None:
     """That of the site's memory limits. dask-jobqueue fails on one in quotes."""
     file = Path(os.environ.get("LSF_ENVDIR") or os.environ.get("LSF_CONFDIR") or "/etc", "lsf.conf")
     text = file.read_text(errors="replace") if os.access(file, os.R_OK) else ""
-    return str(["K", *re.findall(r"(?im)^\s*LSF_UNIT_FOR_LIMITS\s*=[ \"']*([KMGTPEZ])", text)][-1])
+    stated = re.findall(rf"(?im)^\s*LSF_UNIT_FOR_LIMITS\s*=[ \"']*([{_LSF_UNITS}])", text)
+    return stated[-1] if stated else None

@@ -1,5 +1,6 @@
 """A profile as Kubernetes objects: a DaskCluster for the Dask operator, and the Secret with its key."""
 
+import math
 from typing import Any
 
 from distributed import Security
@@ -8,6 +9,7 @@ from skysift.cluster.clients import MEMORY, NO_DASHBOARD, WORKERS, key_files, tl
 from skysift.cluster.profiles import Profile
 
 PORT = 8786
+OPERATOR_PORT = 8788
 _KEYS = "/etc/skysift-tls"
 _LABELS = {"app.kubernetes.io/managed-by": "skysift"}
 _SCHEDULER_MEMORY = 2 * 10**9
@@ -27,9 +29,16 @@ def dask_cluster(profile: Profile, name: str, namespace: str) -> dict[str, Any]:
     page = ("--dashboard-address", profile.dashboard) if profile.dashboard else NO_DASHBOARD
     # Every interface of the pod: the Service comes in by its address, and a forwarded port by loopback.
     listening = ["--host", "0.0.0.0", "--port", str(PORT), *page]
+    listening += [
+        "--preload",
+        "skysift.cluster.operator_api",
+        "--operator-address",
+        f"0.0.0.0:{OPERATOR_PORT}",
+    ]
+    ports = {"tcp-comm": PORT, "http-dashboard": OPERATOR_PORT}  # the names that the operator looks for
     scheduler = _pod(profile, name, ["scheduler", *listening], 1, _SCHEDULER_MEMORY)
     scheduler["containers"][0] |= {
-        "ports": [{"name": "tcp-comm", "containerPort": PORT, "protocol": "TCP"}],
+        "ports": [{"name": key, "containerPort": port, "protocol": "TCP"} for key, port in ports.items()],
         "readinessProbe": {"tcpSocket": {"port": "tcp-comm"}, "periodSeconds": 5},
     }
     sizes = ["--nthreads", str(threads), "--memory-limit", str(memory)]
@@ -40,13 +49,16 @@ def dask_cluster(profile: Profile, name: str, namespace: str) -> dict[str, Any]:
     service = {
         "type": "ClusterIP",
         "selector": scheduler_labels(name),
-        "ports": [{"name": "tcp-comm", "protocol": "TCP", "port": PORT, "targetPort": "tcp-comm"}],
+        "ports": [
+            {"name": key, "protocol": "TCP", "port": port, "targetPort": key} for key, port in ports.items()
+        ],
     }
     return {
         "apiVersion": "kubernetes.dask.org/v1",
         "kind": "DaskCluster",
         "metadata": {"name": name, "namespace": namespace, "labels": _LABELS},
         "spec": {
+            "idleTimeout": math.ceil(profile.idle_timeout),
             "scheduler": {"spec": scheduler, "service": service},
             "worker": {"replicas": profile.workers or WORKERS, "spec": worker},
         },

@@ -51,6 +51,7 @@ class Profile:
     namespace: str | None = None
     context: str | None = None
     service_account: str | None = None
+    idle_timeout: float = 600.0
     secrets: tuple[str, ...] = ()
     volumes: Mapping[str, str] = field(default_factory=dict)
 
@@ -87,6 +88,7 @@ _KEYS: dict[str, tuple[Callable[[Any], Any], tuple[str, ...]]] = {
     "namespace": (values.word, ("kubernetes",)),
     "context": (values.line, ("kubernetes",)),
     "service_account": (values.word, ("kubernetes",)),
+    "idle_timeout": (values.duration, ("kubernetes",)),
     "secrets": (values.words, ("kubernetes",)),
     "volumes": (_VOLUMES, ("kubernetes",)),
 }

@@ -6,6 +6,7 @@ ends before its worker has connected.
 
 import contextlib
 import itertools
+import os
 import re
 import shutil
 import socket
@@ -24,6 +25,7 @@ from skysift.cluster import batch
 from skysift.cluster.clients import (
     CERTIFICATE,
     KEY,
+    MEMORY,
     WORKERS,
     key_files,
     own_scheduler,
@@ -32,11 +34,13 @@ from skysift.cluster.clients import (
 )
 from skysift.cluster.job_scripts import is_loopback, worker_job
 from skysift.cluster.profiles import Profile
+from skysift.cluster.site_resources import sized
 from skysift.engine.remote import Supply
 from skysift.errors import SkysiftError, writing_to
 
 _RESTART_SECONDS = 60.0  # a job's worker may be away for this long, while Dask restarts it
 _RETRY_SECONDS = 30.0  # after a refused submission
+_INSIDE_A_JOB = ("SLURM_JOB_ID", "PBS_JOBID", "JOB_ID", "LSB_JOBID", "_CONDOR_JOB_AD")
 _FALSE_STARTS = 3  # jobs in a row that end without a worker, before we stop submitting
 
 
@@ -44,6 +48,10 @@ _FALSE_STARTS = 3  # jobs in a row that end without a worker, before we stop sub
 def in_queue(profile: Profile) -> Iterator[Client]:
     batch.require_one_cluster(profile)
     batch.require_command(profile, "use --cluster local")
+    if profile.type == "sge":
+        workers = profile.workers_per_job
+        cores, memory = workers * (profile.threads or 1), workers * (profile.memory or MEMORY)
+        profile = sized(profile, cores, memory, keep_given=True)
     host = profile.host or socket.gethostname()
     place = {"interface": profile.interface} if profile.interface else {"host": host}
     with _run_folder(profile) as folder:
@@ -151,6 +159,10 @@ class _Jobs:
             name = next(self._names)
             job = worker_job(self._profile, self._scheduler.address, self._folder, name)
             advice = f"Check queue, account, memory, walltime and directives in {self._profile.label}."
+            if any(variable in os.environ for variable in _INSIDE_A_JOB):
+                advice += (
+                    " This command is itself a job: if compute nodes may not submit, use the cluster `local`."
+                )
             try:
                 job_id = batch.submit(self._profile, job, self._folder, advice)
             except SkysiftError as error:

@@ -1,22 +1,28 @@
 """The one numba policy: flags, and where compiled code is kept."""
 
+import contextlib
 import functools
 import hashlib
+import logging
 import os
 import re
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
+import locket
 import numba
 from llvmlite import binding
+from numba.core import event
+from numba.core.compiler_lock import global_compiler_lock
 
 from skysift.errors import writing_to
 
 # Dask does the threading. NumPy's error model drops the zero check that would stop vectorisation.
 _POLICY: dict[str, Any] = {"nogil": True, "error_model": "numpy", "no_cfunc_wrapper": True}
 _INTERNAL: dict[str, Any] = {**_POLICY, "no_cpython_wrapper": True, "_nrt": False}
+_LONGEST_WAIT = 120  # seconds for another process's compiler, which may be suspended
 
 
 def kernel(function: Callable[..., Any]) -> Callable[..., Any]:
@@ -32,8 +38,43 @@ def kernel(function: Callable[..., Any]) -> Callable[..., Any]:
     finally:
         numba.config.CACHE_DIR = theirs  # type: ignore[attr-defined]
     if hasattr(compiled, "compile"):  # it has none with NUMBA_DISABLE_JIT
-        compiled.compile = writing_to(f"{folder} (NUMBA_CACHE_DIR)")(compiled.compile)
+        compiled.compile = _compiling(folder, function.__name__)(compiled.compile)
     return compiled
+
+
+@contextlib.contextmanager
+def _compiling(folder: str | None, name: str) -> Iterator[None]:
+    """Processes that share the folder take turns, so that one compiles a kernel and the others load it."""
+    # numba's lock comes first, or two threads could each hold one lock and wait for the other.
+    with global_compiler_lock, contextlib.ExitStack() as stack:
+        stack.enter_context(writing_to(f"{folder} (NUMBA_CACHE_DIR)"))
+        stack.enter_context(event.install_listener("numba:compile", _NOTICE))
+        if folder is not None and name not in _locked:
+            with contextlib.suppress(OSError, locket.LockError):  # some file systems have no locks
+                stack.enter_context(
+                    locket.lock_file(os.path.join(folder, f"{name}.lock"), timeout=_LONGEST_WAIT)
+                )
+                _locked.add(name)
+                stack.callback(_locked.remove, name)
+        yield
+
+
+class _Notice(event.Listener):
+    """Says once that kernels are being compiled, which loading them from the cache is not."""
+
+    is_said = False
+
+    def on_start(self, _: event.Event) -> None:
+        if not self.is_said:
+            self.is_said = True
+            logging.getLogger("skysift").info("Compiling kernels for this machine. Later runs reuse them.")
+
+    def on_end(self, _: event.Event) -> None:
+        pass
+
+
+_NOTICE = _Notice()
+_locked: set[str] = set()  # a kernel may call itself
 
 
 def helper(function: Callable[..., Any]) -> Callable[..., Any]:

@@ -17,10 +17,11 @@ from typing import IO, Any
 from skysift.errors import InputError, NotFoundError, OutputError, install_command, is_disk_full
 from skysift.store.folder import Folder, without_credentials
 from skysift.store.manifest import PRIVATE
-from skysift.store.threads import in_parallel
+from skysift.store.threads import in_parallel, interrupted
 
 REQUESTS = 32  # to one server at a time
 PATIENCE = 120.0  # seconds for which a server that has answered before may stay silent
+_SLOWEST_UPLOAD = 100_000  # bytes a second
 _EXTRAS = {"s3": "s3", "s3a": "s3", "http": "http", "https": "http"}  # what to install, by a URL's scheme
 
 
@@ -49,13 +50,16 @@ class RemoteFolder(Folder):
     def _locate(self, key: str = "") -> tuple[Any, str]:
         from fsspec.core import url_to_fs
 
-        # To split a large read, s3fs would first ask for each file's size, and so double the requests.
-        options = {"max_concurrency": 1} if self.path.startswith("s3") else {}
+        is_s3 = self._extra == "s3"
         try:
-            return url_to_fs(posixpath.join(self.path, key).rstrip("/"), use_listings_cache=False, **options)
+            url, options = posixpath.join(self.path, key).rstrip("/"), _s3_options() if is_s3 else {}
+            system, path = url_to_fs(url, use_listings_cache=False, **options)
         except (ImportError, ValueError) as error:
             hint = f" Run: {install_command(self._extra)}" if self._extra else ""
             raise InputError(f"{self} cannot be opened: {error}.{hint}") from None
+        if is_s3:
+            system.retries = 1
+        return system, path
 
     def _call(self, method: str, key: str, *args: Any, **options: Any) -> Any:
         """Call the file system about a file, giving None if it is missing."""
@@ -91,7 +95,7 @@ class RemoteFolder(Folder):
                     raise
                 if time.monotonic() > deadline:
                     self._server.answered = False  # so that cleaning up does not wait as long again
-                if _is_final(error) or not self._server.answered:
+                if _is_final(error) or not self._server.answered or interrupted.is_set():
                     raise self._failure(error) from error
                 time.sleep(pause := min(2 * pause, 5.0))
             else:
@@ -108,7 +112,9 @@ class RemoteFolder(Folder):
             return OSError(number, f"{url}: the server answers {status} {error.message}. {advice}")
         if _is_full(error):
             return OSError(errno.ENOSPC, os.strerror(errno.ENOSPC), str(self))
-        cause = re.sub(r"\S+://\S+", lambda url: without_credentials(url[0]), str(error) or repr(error))
+        cause = re.sub(
+            r"\S+://\S+", lambda url: without_credentials(url[0]), str(error) or "the server does not answer"
+        )
         return OSError(errno.EIO, f"{self}: {cause.rstrip('.')}. {advice}")
 
     def read(self, key: str) -> bytes | None:
@@ -120,7 +126,7 @@ class RemoteFolder(Folder):
     def open(self) -> IO[bytes]:
         if (file := self._call("open", "", "rb")) is None:
             raise NotFoundError(f"{self} does not exist. Check the path.")
-        if self._is_web:  # each read is a new request, which may fail in its turn
+        if self._extra:  # each read is a new request, which may fail in its turn
             file.read = functools.partial(self._patiently, file.read)
         return file
 
@@ -133,16 +139,18 @@ class RemoteFolder(Folder):
 
     def write(self, key: str, *parts: bytes) -> None:
         system, path = self._locate(key)
-        self._upload(system.pipe_file, path, b"".join(parts))
+        self._upload(system.pipe_file, sum(map(len, parts)), path, b"".join(parts))
 
     def take_file(self, local: str) -> None:
         """Put a local file at this very path."""
         system, path = self._locate()
-        self._upload(system.put_file, local, path)
+        self._upload(system.put_file, os.path.getsize(local), local, path)
 
-    def _upload(self, function: Callable[..., Any], *args: Any) -> None:
+    def _upload(self, function: Callable[..., Any], size: int, *args: Any) -> None:
+        # The libraries time out an answer, but would wait for ever to send to a frozen server.
+        limit = {"timeout": PATIENCE / 4 + size / _SLOWEST_UPLOAD} if self._extra == "s3" else {}
         try:
-            self._patiently(function, *args)
+            self._patiently(function, *args, **limit)
         except FileNotFoundError:
             bucket = without_credentials("/".join(self.path.split("/")[:3]))
             raise OutputError(f"The bucket {bucket} does not exist. Create it, or choose another.") from None
@@ -227,6 +235,15 @@ class RemoteFolder(Folder):
     def _copy(self, key: str, target: "RemoteFolder") -> None:
         system, path = self._locate(key)
         self._patiently(system.cp_file, path, target._locate(key)[1])
+
+
+def _s3_options() -> dict[str, Any]:
+    """`_patiently` alone retries. With the libraries' retries inside it, one try would last 6 minutes."""
+    from fsspec.config import conf
+
+    theirs = conf.get("s3", {}).get("config_kwargs", {})
+    # To split a large read, s3fs would first ask for each file's size, and so double the requests.
+    return {"max_concurrency": 1, "config_kwargs": {**theirs, "retries": {"total_max_attempts": 1}}}
 
 
 def _web_status(error: BaseException) -> int | None:

@@ -1,9 +1,12 @@
-"""Many small requests at once."""
+"""Many small requests at once, and how threads learn that the command is to end."""
 
+import threading
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from itertools import islice
 from typing import Any
+
+interrupted = threading.Event()  # set by the command on a signal, so that no request is tried again
 
 
 def in_parallel(

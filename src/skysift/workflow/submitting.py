@@ -8,11 +8,13 @@ from pathlib import Path
 from typing import Annotated, Any, cast
 
 from skysift.cluster import values
+from skysift.cluster.batch import nodes_that_cannot_submit
 from skysift.cluster.connecting import imported
 from skysift.cluster.profiles import BUILT_IN, QUEUES, Profile, load_profile
 from skysift.config.options import Option, PathLike, checked, flag, path, whole
-from skysift.errors import OptionError
+from skysift.errors import OptionError, SkysiftError
 from skysift.store.local_folder import LocalFolder
+from skysift.wording import first_few
 from skysift.workflow.definition import LOG, read_workflow
 from skysift.workflow.running import Cluster, WorkflowFile
 from skysift.workflow.tiles import find_tiles
@@ -58,6 +60,8 @@ def submit_workflow(
     own = dataclasses.replace(queue, threads=threads, memory=memory, walltime=seconds)
     words = ["run", plan.file] + ([f"--cluster={_absolute(os.fspath(cluster))}"] if cluster else [])
     job = imported("driver_job:DriverJob", queue.type)(own, words)
+    if workers.type in QUEUES:
+        _check_nodes_can_submit(workers)
     products = plan.products()
     logs = Path(products.path if isinstance(products, LocalFolder) else plan.place().base) / LOG
     return {
@@ -66,6 +70,23 @@ def submit_workflow(
         "script": job.script,
         "logs": str(logs),
     }
+
+
+def _check_nodes_can_submit(workers: Profile) -> None:
+    """The job submits the workers' jobs from a compute node. Slurm allows that, and other systems may not."""
+    way = "Set `cluster: local` and size the one job with --threads, or use `skysift run` on a submit host."
+    if unable := nodes_that_cannot_submit(workers):
+        raise SkysiftError(
+            f"The job would submit the workers of {workers.label}, but the compute nodes "
+            f"{first_few(unable, 5)} are no submit hosts. {way}"
+        )
+    if unable is None and workers.type != "slurm":
+        warnings.warn(
+            f"The job submits the workers of {workers.label} from a compute node, which some sites forbid. "
+            f"If its log shows a refusal: {way}",
+            UserWarning,
+            stacklevel=1,
+        )
 
 
 def _size(workers: Profile, threads: int | None, memory: int | None) -> tuple[int, int]:
