@@ -111,7 +111,7 @@ def detect(
     known = None
     if match is not None:
         sky_of(selected.coords)  # which refuses a cube with no sky
-        known = catalogues.read_known(match)
+        known = catalogues.read_known(match, selected.coords)
     least = None if separation is None else length(separation)
     if psf is None:
         return _Catalogue(selected, _by_apertures(selected, length(radius), least, alpha, correction), known)
