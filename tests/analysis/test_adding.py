@@ -170,4 +170,4 @@ def test_workers_give_the_same_for_summed_bands_and_epochs(is_total, tmp_path):
         added = skysift.add_sources(stored, table, **options).compute()
 
     assert (table["flux"][0], fit.total_flux) == pytest.approx((1e4, 1e4), rel=2e-3)
-    assert added.model.sum() == pytest.approx(cube.counts.sum(), rel=2e-3)
+    assert added.model.sum() == pytest.approx(int(cube.counts.sum()), rel=2e-3)

@@ -15,7 +15,7 @@ from skies import all_sky, galactic_centre, header, on_healpix, on_image
 
 import skysift
 from skysift.cube.selection import select
-from skysift.kernels.drawing import Shape, band_shares, draw_counts
+from skysift.kernels.drawing import SourceShape, band_shares, draw_counts
 from skysift.kernels.mesh import find_pixels
 from skysift.kernels.radial_psf import profile_table
 from skysift.models import BetaModel, Component, Constant, Gaussian, Parameter, PointSource, Template
@@ -162,7 +162,7 @@ def test_the_kernels_derivatives_agree_with_finite_differences(psf):
     pixels = found[: find_pixels(mesh, forward.chart.place(20, 17)[0], 9 * pixel, found)]
 
     def drawn(x, y, variance, flux, index):
-        shape = Shape(forward.chart.place(x, y), 1.2, variance**0.5 * pixel, 20 * pixel, 20 * pixel)
+        shape = SourceShape(forward.chart.place(x, y), 1.2, variance**0.5 * pixel, 20 * pixel, 20 * pixel)
         out, spectrum = np.empty((6, 3, len(pixels))), band_shares(forward.spectrum.log_edges, index)
         draw_counts(forward.arrays, profile_table(1), mesh, pixels, shape, flux, spectrum, exposure, out)
         return out
@@ -402,3 +402,17 @@ def test_summed_bands_give_one_flux_in_fit_detect_and_the_stored_cube(data, tmp_
         skysift.detect(again, psf=psf),
     ):
         assert abs(table["flux"][0] - fit.total_flux) < 0.6 * fit.total_flux_error < 0.05 * fit.total_flux
+
+
+def test_a_coarsened_cube_keeps_the_numbers_of_its_pixels():
+    cube = GRIDS["field"]()[0].assign(
+        counts=(YX, np.rint(1e5 * gaussian_pixels((36, 40), 20.5, 17.2, 2)) + 4)
+    )
+    coarse = cube.assign(model=0 * cube.counts + 4).coarsen(x=2, y=2).sum()
+
+    fit = skysift.fit(coarse, [Template(), PointSource("a")], psf="gaussian:0.02deg")
+
+    assert [fit.values[f"a.{key}"] for key in ("x", "y", "flux")] == pytest.approx(
+        [20.5, 17.2, 1e5], rel=1e-3
+    )
+    assert skysift.ts_map(coarse, "gaussian:0.02deg").skysift.summary()["peak"]["x"] == 20.5

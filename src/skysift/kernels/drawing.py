@@ -2,7 +2,7 @@
 
     table = profile_table(len(psf.weights))                   # once for each thread
     pixels = found[: find_pixels(mesh, place[0], reach, found)]
-    draw_counts(psf, table, mesh, pixels, Shape(place, scale, extent, reach, reach), ...)
+    draw_counts(psf, table, mesh, pixels, SourceShape(place, scale, extent, reach, reach), ...)
 
 Lengths are in the mesh's unit: radians on the sphere, and pixels on a flat image.
 """
@@ -18,7 +18,7 @@ from skysift.kernels.mesh import MARGIN, Mesh, find_pixels
 from skysift.kernels.radial_psf import ProfileTable, integrate, profile_table, tabulate
 from skysift.kernels.types import Floats, Indices
 
-FADE = 1.15  # a source fades out between its reach and this many times that, so that it moves smoothly
+FADE = 1.15  # a fitted source fades out between its reach and this many times that, to move smoothly
 
 
 class PsfArrays(NamedTuple):
@@ -31,7 +31,7 @@ class PsfArrays(NamedTuple):
     on_sphere: bool
 
 
-class Shape(NamedTuple):
+class SourceShape(NamedTuple):
     """All that decides where a source's light falls."""
 
     place: Floats  # its point, and that point's derivatives in two coordinates
@@ -43,7 +43,7 @@ class Shape(NamedTuple):
 
 @kernel
 def draw_shares(
-    psf: PsfArrays, table: ProfileTable, mesh: Mesh, pixels: Indices, shape: Shape, out: Floats
+    psf: PsfArrays, table: ProfileTable, mesh: Mesh, pixels: Indices, shape: SourceShape, out: Floats
 ) -> None:
     """Each listed pixel's share of a source's light, by band of the PSF, in out[0, :, :len(pixels)].
 
@@ -117,7 +117,7 @@ def draw_counts(
     table: ProfileTable,
     mesh: Mesh,
     pixels: Indices,
-    shape: Shape,
+    shape: SourceShape,
     flux: float,
     spectrum: Floats,
     exposure: Floats,
@@ -153,7 +153,7 @@ def draw_sources(psf: PsfArrays, mesh: Mesh, sources: Floats, spectra: Floats, t
     for i in range(len(sources)):
         for axis in range(3):
             place[0, axis] = sources[i, axis]
-        shape = Shape(place, sources[i, 3], sources[i, 4], sources[i, 5], FADE * sources[i, 5])
+        shape = SourceShape(place, sources[i, 3], sources[i, 4], sources[i, 5], sources[i, 5])
         pixels = found[: find_pixels(mesh, place[0], shape.end, found)]
         if pixels.size:
             draw_shares(psf, table, mesh, pixels, shape, shares)

@@ -27,7 +27,6 @@ for _order in range(1, _MOST_NODES + 1):
 _PAIR = 0.5 / math.sqrt(3.0)
 _NODES_PER_SIGMA = 1.3
 _MIDPOINT_ERROR = 1e-4  # at the peak, and up to ten times that share of the light in the wings
-_SEES_BENDS = 0.6  # a pixel's radius over σ. Wider light feels only its centre, area and rough shape.
 _DEPTH = 24
 _BATCH = 256  # nodes
 
@@ -189,7 +188,7 @@ def integrate(table: ProfileTable, mesh: Mesh, pixels: Indices, place: Floats, o
             if radius * radius < intervals[interval, 2]:
                 _list_node(table, count, j, place, slopes, x, y, z, centres[i, 4])
                 count += 1
-            elif part <= mesh.parts.size and mesh.parts[i] and radius * intervals[interval, 1] > _SEES_BENDS:
+            elif part <= mesh.parts.size and mesh.parts[i]:
                 part, stop = mesh.parts[i], mesh.parts[i] + SPLIT**2
             else:
                 count = _list_nodes(table, count, j, mesh, i, place, gap, out)

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from skysift.kernels.drawing import PsfArrays, Shape, draw_shares
+from skysift.kernels.drawing import PsfArrays, SourceShape, draw_shares
 from skysift.kernels.jit import helper, inline, kernel, summing
 from skysift.kernels.lanes import fma, log
 from skysift.kernels.mesh import Mesh, find_pixels
@@ -239,7 +239,7 @@ def fit_points(
         if pixels.size > shares.shape[2]:
             shares = np.empty((1, len(psf.weights), 2 * pixels.size))
             n, c = np.empty(2 * bands * pixels.size + 8), np.empty(2 * bands * pixels.size + 8)
-        draw_shares(psf, table, mesh, pixels, Shape(place, scales[i], 0.0, end, end), shares)
+        draw_shares(psf, table, mesh, pixels, SourceShape(place, scales[i], 0.0, end, end), shares)
         sums[:] = 0.0
         size = 0
         for band in range(bands):

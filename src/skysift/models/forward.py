@@ -17,7 +17,7 @@ from skysift import schema
 from skysift.cube.selection import Cube
 from skysift.errors import InputError
 from skysift.formats.maps.psf import Psf, read_psf
-from skysift.kernels.drawing import FADE, PsfArrays, Shape, draw_shares
+from skysift.kernels.drawing import FADE, PsfArrays, SourceShape, draw_shares
 from skysift.kernels.mesh import Mesh, find_pixels
 from skysift.kernels.radial_psf import profile_table
 from skysift.kernels.types import Floats, Indices
@@ -118,10 +118,10 @@ class ForwardModel:
         coordinates and in extent².
         """
         return self.draw_shape(
-            mesh, Shape(place, float(scale), float(extent), float(reach), FADE * reach), slopes
+            mesh, SourceShape(place, float(scale), float(extent), float(reach), FADE * reach), slopes
         )
 
-    def draw_shape(self, mesh: Mesh, shape: Shape, slopes: bool = False) -> tuple[Indices, Floats]:
+    def draw_shape(self, mesh: Mesh, shape: SourceShape, slopes: bool = False) -> tuple[Indices, Floats]:
         found = np.empty(len(mesh.order) + 1, np.int64)
         pixels = found[: find_pixels(mesh, shape.place[0], shape.end, found)]
         shares = np.empty((4 if slopes else 1, len(self.psf), len(pixels)))

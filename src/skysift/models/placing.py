@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from skysift.kernels.drawing import Shape
+from skysift.kernels.drawing import SourceShape
 from skysift.kernels.mesh import Mesh
 from skysift.kernels.types import Floats
 from skysift.models.forward import ForwardModel
@@ -112,7 +112,9 @@ class Placing:
         rows, columns = np.ceil(3 * scale * psf.half_sides).astype(int)
         y, x = np.mgrid[-rows - 0.5 : rows + 1, -columns - 0.5 : columns + 1]
         mesh, far = lattice_mesh(np.stack([x, y, 0 * x], axis=-1), False), float(rows + columns)
-        pixels, shares = self.forward.draw_shape(mesh, Shape(np.zeros((3, 3)), 3 * scale, 0.0, far, far))
+        pixels, shares = self.forward.draw_shape(
+            mesh, SourceShape(np.zeros((3, 3)), 3 * scale, 0.0, far, far)
+        )
         return shares[0][:, np.argsort(pixels)].reshape(len(psf), 2 * rows + 1, 2 * columns + 1)
 
     def _steps(self) -> Floats:

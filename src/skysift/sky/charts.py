@@ -5,7 +5,6 @@ That space is the unit sphere, or the plane of an image whose PSF is given in pi
 """
 
 import math
-import threading
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
 from functools import cached_property
@@ -15,7 +14,6 @@ import astropy.units as u
 import astropy_healpix
 import numpy as np
 from astropy.coordinates import SkyCoord
-from astropy.wcs import WCS
 from numpy.typing import ArrayLike
 
 from skysift.kernels.mesh import SPLIT, Mesh, make_mesh
@@ -25,11 +23,10 @@ from skysift.sky.geometry import Geometry
 from skysift.sky.healpix import HealpixGeometry
 from skysift.sky.image import ImageGeometry
 from skysift.sky.scales import pixel_degrees
-from skysift.sky.sphere import lonlat_of, to_lonlat, to_pixel
+from skysift.sky.sphere import lonlat_of, to_pixel
 
 _NUDGE = 1e-3  # of a pixel, for derivatives
 _SPLITS = np.linspace(-0.5, 0.5, SPLIT + 1)
-_LOCAL = threading.local()
 
 
 @dataclass(frozen=True)
@@ -112,18 +109,11 @@ class ImageChart(Chart):
 
     geometry: ImageGeometry
 
-    @property
-    def _wcs(self) -> WCS:
-        """Parsing a header takes milliseconds, and threads must not share the result."""
-        if getattr(_LOCAL, "header", None) != self.geometry.header:
-            _LOCAL.wcs, _LOCAL.header = self.geometry.parent_wcs(), self.geometry.header
-        return _LOCAL.wcs
-
     def to_lonlat(self, first: ArrayLike, second: ArrayLike) -> tuple[Floats, Floats]:
-        return to_lonlat(self._wcs, first, second)
+        return self.geometry.lonlat(first, second)
 
     def from_lonlat(self, lon: ArrayLike, lat: ArrayLike) -> tuple[Floats, Floats]:
-        x, y = to_pixel(self._wcs, lon, lat)
+        x, y = to_pixel(self.geometry.parent_wcs(), lon, lat)
         # Far outside the field, a distortion's polynomial can send a position back into it.
         miss = np.linalg.norm(_vectors(*self.to_lonlat(x, y)) - _vectors(lon, lat), axis=-1)
         return np.where(miss < 1e-6, x, np.nan), np.where(miss < 1e-6, y, np.nan)

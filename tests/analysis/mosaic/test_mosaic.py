@@ -15,6 +15,7 @@ from scipy.stats import poisson
 
 import skysift
 from skysift.errors import InputError
+from skysift.models import PointSource, Template
 from skysift.schema import band_coords
 
 
@@ -226,6 +227,9 @@ def test_a_source_in_the_overlap_has_its_flux_and_position(pixel_size):
 
     flux, *millidegrees = minimize(cash, [1, 5, 5], method="Nelder-Mead").x
     assert abs(flux / 3.0 - 1) < 0.03 and np.hypot(*millidegrees) < 1
+    fit = skysift.fit(result, [Template(), PointSource(position=source)], psf="gaussian:0.03deg")
+    assert abs(fit.total_flux / 3.0 - 1) < 0.03
+    assert abs(skysift.detect(result, psf="gaussian:0.03deg")["flux"][0] / 3.0 - 1) < 0.03
 
 
 def with_bands(cube, *edges):

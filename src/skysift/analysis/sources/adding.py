@@ -23,7 +23,7 @@ from skysift.formats.maps.psf import Psf
 from skysift.formats.tables import catalogues, fluxes
 from skysift.formats.tables.catalogues import TableLike
 from skysift.formats.tables.position_columns import is_on_sky, label_of, read_positions
-from skysift.kernels.drawing import FADE, draw_sources
+from skysift.kernels.drawing import draw_sources
 from skysift.kernels.types import Floats, Indices
 from skysift.models.conditions import measure_noise, scale_map, scales_at
 from skysift.models.exposure import after_sums, band_exposure
@@ -79,7 +79,7 @@ def add_sources(
         contents, bands, sum_bands, sum_time, variables=others, index=index, needs_model=has_model
     )
     forward, scales = ForwardModel.of(selected, psf, index), scale_map(selected)
-    listed = catalogues.as_table(table, "table")
+    listed = catalogues.as_table(table, "table", selected.coords)
     sources = _read_sources(listed, selected, forward, flux_column, index_column, index)
 
     kept = after_sums(selected, ["counts", "mask", "exposure", *others, *(["model"] if has_model else [])])
@@ -235,7 +235,7 @@ class _Adding(Pass):
     def _near(self, block: Block) -> Indices:
         centre, radius = self.forward.chart.ball(block.region)
         return np.flatnonzero(
-            np.linalg.norm(self.shapes[:, :3] - centre, axis=1) <= FADE * self.shapes[:, 5] + radius
+            np.linalg.norm(self.shapes[:, :3] - centre, axis=1) <= self.shapes[:, 5] + radius
         )
 
     def _counts(self, block: Block, cache: Cache) -> Floats:

@@ -11,7 +11,7 @@ from functools import cached_property
 
 import numpy as np
 
-from skysift.kernels.drawing import Shape
+from skysift.kernels.drawing import SourceShape
 from skysift.kernels.mesh import MARGIN, Mesh
 from skysift.kernels.ts_fit import FITTED, FitPlanes, fit_points, fit_rows, list_counts
 from skysift.kernels.types import Floats
@@ -44,7 +44,7 @@ class TrialSource(ABC):
         """The light in each pixel of a mesh, by band."""
         reach, light = self.forward.least_reach * scale, np.zeros((len(self.forward.psf), len(mesh.order)))
         pixels, shares = self.forward.draw_shape(
-            mesh, Shape(np.tile(point, (3, 1)), scale, 0.0, reach, reach)
+            mesh, SourceShape(np.tile(point, (3, 1)), scale, 0.0, reach, reach)
         )
         light[:, pixels] = shares[0]
         return light
