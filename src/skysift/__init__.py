@@ -22,6 +22,7 @@ if TYPE_CHECKING:
     from skysift.analysis.ps_map import ps_map as ps_map
     from skysift.analysis.scan import scan as scan
     from skysift.analysis.simulation import simulate as simulate
+    from skysift.analysis.sources.adding import add_sources as add_sources
     from skysift.analysis.sources.detect import detect as detect
     from skysift.analysis.sources.ts_map import ts_map as ts_map
     from skysift.analysis.tails import log_pvalue as log_pvalue
@@ -42,6 +43,7 @@ if TYPE_CHECKING:
     from skysift.workflow.submitting import submit_workflow as submit_workflow
 
 _HOMES = {
+    "add_sources": "analysis.sources.adding",
     "background": "analysis.background",
     "bin_events": "formats.events.binning",
     "connect": "cluster.connecting",

@@ -35,6 +35,7 @@ class Accessor:
     multiscale = _Method("skysift:multiscale")
     ts_map = _Method("skysift:ts_map")
     detect = _Method("skysift:detect")
+    add_sources = _Method("skysift:add_sources")
     background = _Method("skysift:background")
     fit = _Method("skysift:fit")
     mosaic = _Method("skysift:mosaic")

@@ -44,6 +44,7 @@ COMMANDS = {
         needs_output=False,
         makes=TABLE,
     ),
+    "add-sources": Command("skysift:add_sources", "Add a table's sources to the model.", makes="cube"),
     "background": Command("skysift:background", "Estimate a model from the counts.", makes="cube"),
     "fit": Command(
         "skysift.analysis.fitting:fit_command",
