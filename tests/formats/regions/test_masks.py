@@ -77,6 +77,12 @@ RING = disc(40.2, 30.1, 20) & ~disc(40.2, 30.1, 5)
         ("circle(40,30,20)\n-circle(45,30,8)", disc(40, 30, 20) & ~disc(45, 30, 8)),
         ("-circle(45,30,8)\ncircle(40,30,20)", disc(40, 30, 20) & ~disc(45, 30, 8)),
         ("circle(40,30,20)\ncircle(45,30,8) # include=0", disc(40, 30, 20) & ~disc(45, 30, 8)),
+        ("circle(40,30,20)\ncircle(45,30,8) # include=False", disc(40, 30, 20) & ~disc(45, 30, 8)),
+        (
+            "global include=0\ncircle(40,30,20) # include=1\ncircle(45,30,8)",
+            disc(40, 30, 20) & ~disc(45, 30, 8),
+        ),
+        ("global color=#f00 include=False\ncircle(45,30,8)", ~disc(45, 30, 8)),
         ("-circle(45,30,8)\n!circle(5,5,9)", ~disc(45, 30, 8) & ~disc(5, 5, 9)),
         ("field()-Circle(45,30,8)-circle(5,5,9)", ~disc(45, 30, 8) & ~disc(5, 5, 9)),
         (
@@ -86,6 +92,10 @@ RING = disc(40.2, 30.1, 20) & ~disc(40.2, 30.1, 5)
         ("circle(40,30,20)&circle(60,30,20)", disc(40, 30, 20) & disc(60, 30, 20)),
         ("pie(40.2,30.1,5,20,300,45)", RING & ((ANGLE > 300) | (ANGLE < 45))),
         ("panda(40.2,30.1,10,200,4,5,20,2)", RING & (ANGLE > 10) & (ANGLE < 200)),
+        ("panda(40.2,30.1,152.2,512.2,4,5,20,2)", RING),
+        ("panda(40.2,30.1,32.091236,392.09124,4,5,20,2)", RING),
+        ("pie(40.2,30.1,5,20,512.2,152.2)", RING),
+        ("circle(40p,30p,20p)", disc(40, 30, 20)),
         ("sector(40.2,30.1,10,200)", (ANGLE > 10) & (ANGLE < 200)),
         ("annulus(40,30,0,20)", disc(40, 30, 20)),
         ("rectangle(10.5,20.5,30.5,25.5)", (abs(X - 20.5) < 10) & (abs(Y - 23) < 2.5)),
@@ -168,6 +178,10 @@ def test_rows_of_one_component_of_a_fits_table_intersect(tmp_path):
         ('image;circle(1,2,3")', "both in pixels"),
         ("fk5;circle(1,95,3)", "cannot be read"),
         ("circle(17:45:36.5,-29:00:20,5)", "pixels or degrees"),
+        ("annulus(17:45:36.5,-29:00:20,0,5)", "size 5 may be"),
+        ("ellipse(17:45:36.5,-29:00:20,5',3,0)", "size 3 may be"),
+        ("physical;circle(1,2,3i)", "image pixels"),
+        ("*sector(5,5,0,90)", "starts with an intersection"),
         ("fk5;polygon(0,0,120,0,240,0)", "half of the sky"),
         ("my sources", "no shape"),
     ],
@@ -175,3 +189,43 @@ def test_rows_of_one_component_of_a_fits_table_intersect(tmp_path):
 def test_what_cannot_be_drawn_is_refused_with_its_line(line, message):
     with pytest.raises(InputError, match=f"a.reg, line 2.*{message}"):
         mask_of(f"circle(5,5,2)\n{line}")
+
+
+@pytest.mark.parametrize(
+    ("short", "full"),
+    [
+        ("circle(40i,30i,9i)", "image;circle(40,30,9)"),
+        ("annulus({0}d,{1}d,0,20'')", 'icrs;circle({0},{1},20")'),
+        ("pie({0}d,{1}d,10,80)", "icrs;sector({0},{1},10,80)"),
+    ],
+)
+def test_a_shape_without_a_system_is_read_by_its_units(short, full):
+    centre, binned = FIELD.sky_coords()[30, 40].icrs, (PhysicalAxis(100, 4),) * 2
+    found, expected = (
+        mask_of(text.format(centre.ra.deg, centre.dec.deg), physical=binned) for text in (short, full)
+    )
+    assert 0 < expected.sum() < expected.size
+    assert_array_equal(found, expected)
+
+
+def fits_row(path, shape, sizes, angles):
+    columns = {"SHAPE": [shape], "X": [40.2], "Y": [30.1], "R": [sizes], "ROTANG": [angles]}
+    Table(columns).write(path)
+    return read_regions(Src(str(path)))
+
+
+@pytest.mark.parametrize(
+    ("row", "expected"),
+    [
+        (("PIE", [np.nan, np.nan], [10.0, 200.0]), (ANGLE > 10) & (ANGLE < 200)),
+        (("BOX", [20.0, 10.0], [np.nan, np.nan]), (abs(X - 40.2) < 10) & (abs(Y - 30.1) < 5)),
+    ],
+)
+def test_values_that_a_fits_shape_does_not_use_may_be_blank(row, expected, tmp_path):
+    mask = RegionMask(fits_row(tmp_path / "a.fits", *row), FIELD, (PhysicalAxis(),) * 2)
+    assert_array_equal(mask.read({}, Cache()), expected)
+
+
+def test_an_annulus_with_two_angles_is_not_drawn_with_one(tmp_path):
+    with pytest.raises(InputError, match=r"row 1.*different angles"):
+        fits_row(tmp_path / "a.fits", "ELLIPTANNULUS", [2.0, 4.0, 10.0, 20.0], [0.0, 30.0])

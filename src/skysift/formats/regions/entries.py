@@ -35,7 +35,8 @@ _FORMS = {
     "line": "x1, y1, x2, y2",
 }
 _SYNONYMS = {"rotbox": "box", "rotrectangle": "rectangle", "elliptannulus": "ellipse"}
-_ZERO = re.compile(r"""[-+]?0*\.?0+(e[-+]?\d+)?["'dri]?""")
+_ZERO = re.compile(r"""[-+]?0*\.?0+(e[-+]?\d+)?["'drip]?""")
+_FULL_TURN = 1e-3  # degrees by which the rounded angles of a whole ring may differ from 360°
 
 
 @dataclass(frozen=True)
@@ -67,6 +68,14 @@ class Entry:
                 f"{self.kind}({_FORMS[kind]}), with position and size both on the sky or both in pixels."
             ) from None
         return dataclasses.replace(shape, negated=self.negated, name=self.name, origin=self.origin)
+
+    def bare_sizes(self) -> list[str]:
+        """Those without a unit, but for 0, which needs none."""
+        kind, rest = _SYNONYMS.get(self.kind, self.kind), self.values[2:]
+        pairs = rest[: len(rest) // 2 * 2]
+        sizes = {"circle": rest, "annulus": rest, "ellipse": pairs, "box": pairs}
+        sizes |= {"pie": rest[:-2], "panda": rest[3:5]}
+        return [size for size in sizes.get(kind, ()) if size[-1].isdigit() and not _ZERO.fullmatch(size)]
 
     def _read(self, kind: str) -> Shape:
         centre, rest, count = self.values[:2], self.values[2:], len(self.values)
@@ -112,6 +121,10 @@ class Entry:
         from regions import Regions  # slow to load
 
         in_pixels = self.system in (IMAGE, PHYSICAL)
+        if self.system == PHYSICAL:
+            if any(value.endswith("i") for value in values):
+                raise ValueError("'i' marks image pixels")
+            values = tuple(value.removesuffix("p") for value in values)
         text = f"{IMAGE if in_pixels else self.system}\n{kind}({','.join(values)})"
         with warnings.catch_warnings(action="ignore"):
             found = Regions.parse(text, format="ds9")
@@ -142,4 +155,6 @@ def _unbounded(point: Shape) -> Shape:
 
 def _sector(shape: Shape, first: str, last: str) -> Shape:
     start, stop = (float(angle.removesuffix("d")) for angle in (first, last))
-    return dataclasses.replace(shape, sector=(start, (stop - start) % 360 or 360.0))
+    width = (stop - start) % 360
+    is_whole = not width or abs(abs(stop - start) - 360) < _FULL_TURN
+    return dataclasses.replace(shape, sector=(start, 360.0 if is_whole else width))

@@ -15,7 +15,7 @@ from skysift.formats.files import FITS_START, InputFile
 from skysift.formats.fits.hdus import Hdu, find_hdu, read_hdus
 from skysift.formats.naming import Src
 from skysift.formats.regions.entries import SYSTEMS, Entry
-from skysift.sky.shapes import PHYSICAL, Shape
+from skysift.sky.shapes import IMAGE, PHYSICAL, Shape
 from skysift.store.folder import without_credentials
 from skysift.store.locations import folder_at
 from skysift.store.scratch import Scratch
@@ -27,6 +27,7 @@ _STATEMENT = re.compile(r"""(?:\{[^{}]*\}|="[^"]*"|='[^']*'|[^;])+""")
 _SHAPE = re.compile(r"([-+!*&|\s]*)([a-z]+)\s*\(([^()]*)\)")
 _BARE_SHAPE = re.compile(r"([-+!]?)\s*(?:[a-z]+\s+(?=point))?([a-z]+)\s*\(?([-+\d.][^()]*)\)?")
 _NAME = re.compile(r"""(?i)\btext\s*=\s*(?:\{([^{}]*)\}|"([^"]*)"|'([^']*)')""")
+_INCLUDE = re.compile(r"(?i)\binclude\s*=\s*(\w+)")
 _LOOKS_LIKE_REGIONS = re.compile(
     rb"(?im)\A\W*Region file format"
     rb"|^(\w+ ?; ?)?[-+!]?(circle|ellipse|annulus|(rot)?box|polygon|pie|point|field) ?\("
@@ -107,7 +108,7 @@ def read_regions(src: Src) -> RegionFile:
 
 
 def text_regions(text: str, label: str) -> RegionFile:
-    found, system = RegionFile(label), None
+    found, system, included = RegionFile(label), None, True
     for number, line in enumerate(text.splitlines(), 1):
         origin = f"{label}, line {number}"
         for statement in () if line.lstrip().startswith("#") else _STATEMENT.findall(line):
@@ -122,12 +123,22 @@ def text_regions(text: str, label: str) -> RegionFile:
                 )
             if word in SYSTEMS:
                 system, body = word, body.removeprefix(word).strip()
-            if body and word not in ("global", "text", "composite"):
-                _add_line(found, list(_entries(body, properties, system, origin)))
+            if word == "global":
+                included = _is_included(statement, included)
+            elif body and word not in ("text", "composite"):
+                _add_line(found, list(_entries(body, properties, system, included, origin)))
     return found
 
 
-def _entries(body: str, properties: str, system: str | None, origin: str) -> Iterator[tuple[str, Entry]]:
+def _is_included(properties: str, default: bool) -> bool:
+    """ds9 writes 0 for an exclusion, and the `regions` package may write False."""
+    stated = _INCLUDE.search(_NAME.sub("", properties))
+    return default if stated is None else stated[1].lower() not in ("0", "false")
+
+
+def _entries(
+    body: str, properties: str, system: str | None, included: bool, origin: str
+) -> Iterator[tuple[str, Entry]]:
     """Each shape of a statement, after its operator: + for a union, * for an intersection, or -."""
     matches, end = [], 0
     while match := _SHAPE.match(body, end):
@@ -140,26 +151,25 @@ def _entries(body: str, properties: str, system: str | None, origin: str) -> Ite
             )
         matches = [match]
     name = "".join(filter(None, named.groups())).strip() if (named := _NAME.search(properties)) else ""
-    is_left_out = re.search(r"(?i)\binclude\s*=\s*0", _NAME.sub("", properties))
+    is_left_out = not _is_included(properties, included)
     for signs, kind, listed in (match.groups() for match in matches):
-        values = tuple(value.rstrip(".") for value in re.split(r"[\s,]+", listed) if value)
+        values = tuple(value.rstrip(".") for value in re.split(r"[\s,]+", listed.replace("''", '"')) if value)
         operator = "-" if "-" in signs or is_left_out else "*" if set(signs) & set("*&") else "+"
         negated = ("!" in signs) != (operator == "-")
-        yield (
-            operator,
-            Entry(origin, system or _implied_system(values, kind, origin), kind, values, negated, name),
-        )
+        entry = Entry(origin, system or PHYSICAL, kind, values, negated, name)
+        yield operator, entry if system else _in_implied_system(entry)
 
 
-def _implied_system(values: tuple[str, ...], kind: str, origin: str) -> str:
-    """CIAO names none: a position is physical, unless it is sexagesimal or marked as degrees."""
-    if not values or not re.search("[:dh]", values[0]):
-        return PHYSICAL
-    if kind not in ("polygon", "line", "sector") and len(values) > 2 and values[2][-1:].isdigit():
+def _in_implied_system(entry: Entry) -> Entry:
+    """CIAO names none: a position is physical, unless it is sexagesimal, or marked as degrees or image."""
+    x = entry.values[0] if entry.values else ""
+    if not re.search("[:dh]", x):
+        return dataclasses.replace(entry, system=IMAGE if x.endswith("i") else PHYSICAL)
+    if bare := entry.bare_sizes():
         raise InputError(
-            f'{origin}: the size {values[2]} may be in pixels or degrees. Add its unit, as in 5" or 0.1d.'
+            f'{entry.origin}: the size {bare[0]} may be in pixels or degrees. Add its unit, as in 5" or 0.1d.'
         )
-    return "icrs"
+    return dataclasses.replace(entry, system="icrs")
 
 
 def _add_line(found: RegionFile, entries: list[tuple[str, Entry]]) -> None:
@@ -167,6 +177,10 @@ def _add_line(found: RegionFile, entries: list[tuple[str, Entry]]) -> None:
     if all(shape.negated for _, shape in shapes) and all(operator != "+" for operator, _ in shapes[1:]):
         found.excluded += [dataclasses.replace(shape, negated=False) for _, shape in shapes]
         return
+    if shapes[0][0] == "*":
+        raise InputError(
+            f"{shapes[0][1].origin} starts with an intersection. Join it to the line that it continues."
+        )
     terms: list[list[Shape]] = []
     for operator, shape in shapes:
         if operator == "+" or not terms:
@@ -196,6 +210,11 @@ def table_regions(hdu: Hdu) -> RegionFile:
             for name in (*position, "R", "ROTANG")
         )
         kind = written.lstrip("! ")
+        if kind == "elliptannulus" and len(angles) > 1 and abs(angles[1] - angles[0]) > 0:
+            raise InputError(
+                f"{origin}: the two ellipses of the annulus have different angles. Give them as the rows "
+                "ELLIPSE and !ELLIPSE of one component."
+            )
         values = _row_values(kind, list(zip(x, y, strict=False)), sizes, angles)
         entry = Entry(origin, "icrs" if on_sky else PHYSICAL, kind, tuple(map(repr, values)), kind != written)
         if "COMPONENT" in columns:
@@ -219,6 +238,8 @@ def _row_values(
     else:
         points = points[: {"rectangle": 2, "rotrectangle": 2, "line": 2, "field": 0}.get(kind, 1)]
     radii, turns = _FITS_VALUES.get(kind, (0, 0))
-    if kind == "pie" and not any(sizes[:2]):  # the standard's has no radii, and CIAO's has
+    if kind == "pie" and not np.nan_to_num(sizes[:2]).any():  # the standard's has no radii, and CIAO's has
         radii = 0
+    if kind == "box" and np.isnan(angles[0]):  # nor has its box an angle
+        turns = 0
     return [*itertools.chain(*points), *sizes[:radii], *angles[:turns]]
