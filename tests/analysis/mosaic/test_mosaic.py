@@ -268,3 +268,10 @@ def test_three_xmm_cameras_add_up(data, tmp_path):
     assert_array_equal(result.counts, sum(camera.counts for camera in cameras))
     masked = skysift.read_fits(tmp_path / "out" / "all.zarr", exclude=folder / "sources.reg")
     assert not masked.mask[276, 258] and 2000 < (~masked.mask).sum() < 5000
+
+
+@pytest.mark.parametrize(("shape", "centre"), [((10, 200), 340), ((10, 360), 0), ((180, 360), 180)])
+def test_a_wide_plate_carree_is_rebinned_in_place(shape, centre):
+    cube = random_cube(image(shape, 1.0, (centre, 0), "CAR", "galactic"))
+    found = skysift.mosaic(cube, pixel_size="2deg")
+    assert_array_equal(found.counts, cube.counts.where(cube["mask"], 0).coarsen(x=2, y=2).sum())

@@ -45,7 +45,7 @@ def _cubes(value: Any) -> list[CubeLike]:
     return [cube if isinstance(cube, xr.Dataset) else path(cube) for cube in cubes]
 
 
-@analysis(version=1, check=grids.check_one_grid)
+@analysis(version=2, check=grids.check_one_grid)
 def mosaic(
     cubes: Annotated[
         CubeLike | Sequence[CubeLike],

@@ -52,6 +52,10 @@ def covering_grid(grids: Sequence[Projection], pixel_size: float | None, frame_n
             fits = pixel_size is None or reach(middle).max() < _WIDE
         if fits:
             return _around(grids, radii, first.geometry if pixel_size is None else _rescaled(first, scale))
+        if first.code == "CAR":  # a long strip, or the whole sky, which the new pixels may still fit
+            rebinned = _around(grids, radii, _rescaled(first, scale))
+            if _ends_on_sky(rebinned):
+                return rebinned
     if reach(middle).max() < _WIDE:
         lon, lat = lonlat_of(middle)
         wcs = plain_wcs(frame_name, "ZEA", (1, 1), scale, (float(lon) % 360, float(lat)))
@@ -68,6 +72,12 @@ def _rescaled(grid: ImageProjection, scale: float) -> ImageGeometry:
     wcs.wcs.crpix = (wcs.wcs.crpix - 0.5) / factor + 0.5
     wcs.wcs.cdelt = wcs.wcs.get_cdelt() * factor
     return ImageGeometry.of(wcs, (1, 1))
+
+
+def _ends_on_sky(image: ImageGeometry) -> bool:
+    """Whether no pixel of a plate carrée reaches past its seam or a pole."""
+    ys, xs = (np.array([-0.499, size - 0.501]) for size in image.sizes.values())
+    return bool(np.isfinite(image.lonlat(xs, ys[:, None])).all())
 
 
 def _around(grids: Sequence[Projection], radii: Floats, lattice: ImageGeometry) -> ImageGeometry:
