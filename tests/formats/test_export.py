@@ -146,3 +146,13 @@ def test_epochs_are_days_since_a_reference_and_come_back(tmp_path):
     for back in (whole, skysift.read_fits(counts=tmp_path / "epoch*.fits", stack="time")):
         assert_array_equal([back.time_min, back.time_max], [edges[:-1], edges[1:]])
         assert back.time_min.units == "MJD"
+
+
+@pytest.mark.parametrize("dims", [(), ("energy",), ("y", "x")])
+def test_an_uncertainty_that_is_shared_by_bands_or_pixels_is_read_back(dims, tmp_path):
+    every, shape = ("energy", "y", "x"), (3, 4, 5)
+    cube = xr.Dataset({"counts": (every, np.ones(shape, int)), "model": (every, np.ones(shape))}, BANDS)
+    cube["uncertainty"] = dims, np.random.default_rng(0).uniform(size=[cube.sizes[dim] for dim in dims])
+    skysift.to_fits(cube, tmp_path / "cube.fits")
+    back = skysift.read_fits(tmp_path / "cube.fits")
+    assert_allclose(back.uncertainty, cube.uncertainty.broadcast_like(cube.model).transpose(*every))

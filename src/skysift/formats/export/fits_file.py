@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+from collections.abc import Mapping
 from typing import Annotated, Any
 
 import dask
@@ -21,6 +22,7 @@ from skysift.sky.geometry import geometry_of
 from skysift.sky.healpix import HealpixGeometry
 from skysift.sky.image import wcs_header
 from skysift.sky.physical import physical_cards
+from skysift.store.arrays import Array
 from skysift.store.single_file import claimed_file
 from skysift.version import CREATOR, __version__
 from skysift.wording import in_ascii
@@ -67,14 +69,7 @@ def to_fits(
             for name in dict.fromkeys([*first, *arrays]):
                 array = arrays[name]
                 if schema.is_variable(name):  # FITS does not broadcast
-                    on_sky = {
-                        dim: size
-                        for dim, size in arrays.get("counts", array).sizes.items()
-                        if dim in schema.SPATIAL
-                    }
-                    array = (
-                        array if set(on_sky) <= set(array.dims) else Broadcast(array, array.sizes | on_sky)
-                    )
+                    array = _spread(name, arrays)
 
                 sizes = {dim: array.sizes[dim] for dim in schema.in_order(array.dims)} or {"value": 1}
                 sky = ["cell"] if healpix and "cell" in sizes else [dim for dim in ("y", "x") if dim in sizes]
@@ -96,6 +91,17 @@ def to_fits(
         for table in tables.values():
             fits.append(partial, table.data, table.header, verify=False)
     return {"hdus": [*names, *(table.name for table in tables.values())]}
+
+
+def _spread(name: str, arrays: Mapping[str, Array]) -> Array:
+    """A cube's variable over the whole sky, and an uncertainty also over the model's bands and epochs."""
+    array = arrays[name]
+    sizes = {dim: size for dim, size in arrays.get("counts", array).sizes.items() if dim in schema.SPATIAL}
+    if name == "uncertainty":
+        for other, model in arrays.items():
+            if other == "model" or other.startswith(schema.COMPONENT):
+                sizes |= model.sizes
+    return array if set(sizes) <= set(array.dims) else Broadcast(array, array.sizes | sizes)
 
 
 def _append(file: Any, header: fits.Header, writer: WriteMap) -> None:
