@@ -1,5 +1,6 @@
 """Tests of a model that is not exact."""
 
+import astropy.units as u
 import numpy as np
 import pytest
 import xarray as xr
@@ -210,3 +211,9 @@ def test_a_blank_uncertainty_masks_and_an_impossible_one_is_refused(options):
 
     assert_array_equal(blank.signed_logp, masked.signed_logp)
     assert blank.skysift.summary() == masked.skysift.summary()
+
+
+@pytest.mark.parametrize("percent", [5, [5, 20]])
+def test_a_quantity_in_percent_is_a_share_of_the_model(percent):
+    found = skysift.log_pvalue(1200, 1000, uncertainty=percent * u.percent)
+    assert_allclose(found, law(1000, 10 * np.array(percent)).logsf(1199), rtol=1e-9)

@@ -120,6 +120,9 @@ def _sigma(signed_logp: NDArray[Any], origin: dict[str, int]) -> NDArray[np.floa
 
 def _tested(function: Callable[..., Floats], n: Any, lam: Any, uncertainty: Any) -> Values:
     """`function` takes pixels, their uncertainty and their origin."""
+    if getattr(uncertainty, "unit", None) == "%":  # a Quantity, whose bare numbers would pass for counts
+        share = np.asarray(uncertainty) / 100
+        return elementwise(functools.partial(_with_shares, function), n, lam, share)
     if uncertainty is None or isinstance(uncertainty, str):
         sigma = (
             None if uncertainty is None else ModelSigma(None, parsed("uncertainty", _percent, uncertainty))
@@ -137,6 +140,11 @@ def _percent(text: str) -> float:
 def _with_share(function: Callable[..., Floats], sigma: ModelSigma | None, *arguments: Any) -> Floats:
     counts, model, origin = arguments
     return function(Pixels(counts, model), sigma, origin)
+
+
+def _with_shares(function: Callable[..., Floats], *arguments: Any) -> Floats:
+    counts, model, shares, origin = arguments
+    return _with_map(function, counts, model, shares * np.maximum(model, 0), origin)
 
 
 def _with_map(function: Callable[..., Floats], *arguments: Any) -> Floats:
