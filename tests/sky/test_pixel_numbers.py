@@ -39,3 +39,9 @@ def test_analyses_place_a_source_of_a_coarsened_cube_as_before(cube, tmp_path):
         assert_allclose([row["x"], row["y"]], [50.3, 40.8], atol=0.1)
         assert_allclose([row["ra"], row["dec"]], [place.ra.deg, place.dec.deg], atol=2e-3)
     assert skysift.mosaic(coarse).counts.sum() == cube.counts.sum()
+
+
+def test_coarsened_healpix_cells_are_refused():
+    coarse = skysift.simulate((90, 180)).skysift.mosaic(nside=4).coarsen(cell=4).sum()
+    with pytest.raises(skysift.InputError, match="no longer HEALPix pixel numbers"):
+        coarse.skysift.sky_coords()

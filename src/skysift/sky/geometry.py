@@ -22,6 +22,11 @@ def geometry_of(cube: xr.Dataset) -> Geometry | None:
     check_one_sky("The cube", cube)
     attrs = cube[SKY].attrs if SKY in cube.coords else {}
     if "nside" in attrs and "cell" in cube.coords:
+        if cube["cell"].dtype.kind == "f" and (cube["cell"].values % 1).any():
+            raise InputError(
+                "The cube's cells are no longer HEALPix pixel numbers, as after `coarsen`. "
+                "To make a coarser map, use `mosaic` with a smaller nside."
+            )
         cells = evenly_spaced(cube, "cell")
         numbers = (
             cells

@@ -79,3 +79,10 @@ def test_one_exposure_in_two_units_gives_one_flux(shared):
 def test_the_exposure_of_xmm_has_no_unit(data):
     cube = skysift.read_fits(counts=data / "xmm-a1835/*IMAGE*", exposure=data / "xmm-a1835/*EXPMAP*")
     assert "units" not in cube.exposure.attrs
+
+
+@pytest.mark.parametrize(("unit", "per_square_degree"), [("ct/arcmin2", 3600), ("counts deg-2", 1)])
+def test_a_surface_brightness_becomes_counts_in_each_pixel(maps, unit, per_square_degree):
+    cube = skysift.read_fits(counts=maps("counts", None), model=maps("model", unit))
+    area = cube.skysift.wcs.proj_plane_pixel_area().to_value("deg2")
+    assert_allclose(cube.model, area * per_square_degree, rtol=1e-3)

@@ -4,10 +4,13 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
+import xarray as xr
 from numpy.typing import NDArray
 
 from skysift.cube.arrays import Derived
-from skysift.schema import Region, in_order
+from skysift.schema import Region, extent, in_order
+from skysift.sky.geometry import Geometry
+from skysift.sky.projection import projection_of
 from skysift.store.arrays import Array, Cache
 
 
@@ -61,6 +64,20 @@ class Scaled(Derived):
 
     def read(self, region: Region, cache: Cache) -> NDArray[Any]:
         return (self.inputs[0].read(region, cache) * self._factor).astype(self.dtype)
+
+
+class PerPixel(Derived):
+    """A surface brightness times each pixel's solid angle. `factor` brings it to one steradian."""
+
+    def __init__(self, array: Array, geometry: Geometry, factor: float) -> None:
+        super().__init__([array], array.sizes, np.result_type(array.dtype, np.float32))
+        self._geometry, self._factor = geometry, factor
+
+    def read(self, region: Region, cache: Cache) -> NDArray[Any]:
+        sky = {dim: region.get(dim, slice(0, size)) for dim, size in self._geometry.sizes.items()}
+        areas = xr.Variable(tuple(sky), projection_of(self._geometry).areas(sky).reshape(extent(sky)))
+        values = self.inputs[0].read(region, cache) * areas.set_dims(self.dims).values
+        return (values * self._factor).astype(self.dtype)
 
 
 class Interpolated(Derived):

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 import astropy.units as u
 
 from skysift.errors import InputError
-from skysift.formats.maps.derived import Scaled
+from skysift.formats.maps.derived import PerPixel, Scaled
 from skysift.formats.maps.reader import SkyMap
 
 # Spellings that pipelines use, and astropy does not know or takes for something else (S is siemens).
@@ -53,9 +53,23 @@ def exposure_factor(own: Stated, first: Stated) -> float:
 
 def models_in_one_unit(maps: Sequence[SkyMap]) -> list[SkyMap]:
     """As plain counts, which a model without a unit is taken to hold, or else in the unit of the first."""
+    maps = list(map(_per_pixel, maps))
     units = [_physical(found.units) or u.one for found in maps]
     target = u.one if units[0].is_equivalent(u.one) else units[0]
     return [_converted(found, unit, target, maps[0]) for found, unit in zip(maps, units, strict=True)]
+
+
+def _per_pixel(found: SkyMap) -> SkyMap:
+    """A model in counts for each unit of solid angle, as counts in each pixel."""
+    if (unit := _physical(found.units)) is None or not unit.is_equivalent(1 / u.sr):
+        return found
+    if not found.geometry.on_sky:
+        raise InputError(
+            f"{found.label} is in '{found.units}', but has no sky coordinates to give its pixels' size. "
+            "Multiply it by their solid angle, and set BUNIT to count."
+        )
+    array = PerPixel(found.array, found.geometry, float(unit.to(1 / u.sr)))
+    return dataclasses.replace(found, array=array, units="count")
 
 
 def _parsed(text: str) -> u.UnitBase | None:
