@@ -15,33 +15,50 @@ NOWHERE = 1e3  # the coordinates of a point that is not on the sky
 
 
 @kernel
-def row_sums(values: Floats, low: Indices, high: Indices, top: int, left: int, out: Floats) -> None:
+def row_sums(
+    values: Floats, low: Indices, high: Indices, top: int, left: int, wraps: bool, out: Floats
+) -> None:
     """Add to out[t, x] the values from column left + x + low[t, j] to left + x + high[t, j] of each row j.
 
-    Those rows are centred on top + t. Each row of values is summed once, into ever wider runs.
+    Those rows are centred on top + t. Past its ends a row is 0, or with `wraps` starts again. Each row
+    of values is summed once, into ever wider runs.
     """
     height, width = out.shape
-    reach = low.shape[1] // 2
-    run, entries = np.empty(values.shape[1]), np.empty((3, 2 * reach + 1), np.int64)
+    reach, room = low.shape[1] // 2, width + max(high.max() - low.min(), 0)
+    run, spare, entries = np.empty(room), np.empty(room), np.empty((3, 2 * reach + 1), np.int64)
     users, starts, lengths = entries[0], entries[1], entries[2]
     for source in range(max(top - reach, 0), min(top + height + reach, values.shape[0])):
-        count = 0
+        count, first, last, end = 0, 1 << 62, -(1 << 62), -(1 << 62)
         for t in range(max(source - top - reach, 0), min(source - top + reach + 1, height)):
             j = source - top - t + reach
             if high[t, j] >= low[t, j]:
-                users[count], starts[count], lengths[count] = t, left + low[t, j], high[t, j] - low[t, j] + 1
+                start, length = left + low[t, j], high[t, j] - low[t, j] + 1
+                users[count], starts[count], lengths[count] = t, start, length
+                first, last, end = min(first, start), max(last, start), max(end, start + length)
                 count += 1
         if not count or not values[source].any():
             continue
-        first, last = starts[:count].min(), starts[:count].max() + width
-        run[first:last] = 0.0
+        if first >= 0 and end + width - 1 <= values.shape[1]:
+            line = values[source, first:]
+        else:
+            line = spare[: end + width - 1 - first]
+            _continued(values[source], first, wraps, line)
+        run[: last + width - first] = 0.0
         length = 0
         for i in np.argsort(lengths[:count]):
-            _extend(
-                run[first : min(last, run.size - lengths[i] + 1)], values[source, first:], length, lengths[i]
-            )
+            _extend(run[: min(last, end - lengths[i]) + width - first], line, length, lengths[i])
             length = lengths[i]
-            _extend(out[users[i]], run[starts[i] :], 0, 1)
+            _extend(out[users[i]], run[starts[i] - first :], 0, 1)
+
+
+@helper
+def _continued(row: Floats, start: int, wraps: bool, out: Floats) -> None:
+    """Fill `out` with the row from `start`, which like its end may lie beyond the row."""
+    for turn in range(start // row.size, (start + out.size - 1) // row.size + 1):
+        low, high = max(start, turn * row.size), min(start + out.size, (turn + 1) * row.size)
+        target, source = out[low - start : high - start], row[low - turn * row.size :]
+        for x in range(target.size):
+            target[x] = source[x] if wraps or turn == 0 else 0.0
 
 
 @helper

@@ -1,11 +1,11 @@
 """What an analysis of neighbouring pixels asks of any geometry."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
-import numpy as np
 from numpy.typing import NDArray
 
 from skysift.kernels.types import Floats, Indices
@@ -46,8 +46,16 @@ class Surroundings(ABC):
         """The sums of two planes, neither negative, over a disc around each target."""
 
     @abstractmethod
-    def own_sums(self, first: Floats, second: Floats, radius: Length, wanted: NDArray[np.bool_]) -> Floats:
-        """The same around the block's own pixels. Those that are not `wanted` may get 0."""
+    def window_sums(self, planes: Sequence[Floats], radius: Length) -> list[Floats]:
+        """The sums of some planes, none negative, over a disc around every place of the window.
+
+        They are planes too, so they can be summed again. At the block's own pixels the result is
+        whole as long as the radii add up to no more than the reach.
+        """
+
+    @abstractmethod
+    def in_block(self, plane: NDArray[Any]) -> NDArray[Any]:
+        """A plane's values at the block's own pixels, also at those that are off the sky."""
 
     @abstractmethod
     def fit_sources(self, counts: Floats, model: Floats, psf: Any, weights: Floats) -> Floats:

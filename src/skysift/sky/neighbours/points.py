@@ -2,6 +2,7 @@
 
 import math
 from abc import abstractmethod
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -96,12 +97,15 @@ class PointSurroundings(Surroundings):
     def disc_sums(self, first: Floats, second: Floats, radius: Length) -> Floats:
         return self._sums(first, second, radius, self._leaves)
 
-    def own_sums(self, first: Floats, second: Floats, radius: Length, wanted: NDArray[np.bool_]) -> Floats:
-        needed = np.zeros(len(self._leaves), bool)
-        needed[self._own_targets[wanted] // LEAF] = True
-        sums = np.zeros((2, len(needed), LEAF))
-        sums[:, needed] = self._sums(first, second, radius, self._leaves[needed]).reshape(2, -1, LEAF)
-        return self.own(sums.reshape(2, -1))
+    def window_sums(self, planes: Sequence[Floats], radius: Length) -> list[Floats]:
+        leaves, sums = np.arange(self._tree.points.shape[1] // LEAF), []
+        for i in range(0, len(planes), 2):  # the kernel takes two at a time
+            pair = planes[i : i + 2]
+            sums += list(self._sums(pair[0], pair[-1], radius, leaves)[: len(pair)])
+        return [values.take(self._points.of_place).reshape(self.sky.shape) for values in sums]
+
+    def in_block(self, plane: NDArray[Any]) -> NDArray[Any]:
+        return plane.take(self._points.own)
 
     def _sums(self, first: Floats, second: Floats, radius: Length, leaves: Indices) -> Floats:
         planes = (self._as_points(np.asarray(plane, np.float64)) for plane in (first, second))

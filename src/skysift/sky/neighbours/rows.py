@@ -1,6 +1,7 @@
 """Neighbours in an image whose discs depend on the row at most: a small field, or plate carrée."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -61,6 +62,7 @@ class RowNeighbourhood(Neighbourhood):
     edges: Edges
     shape: Parallels | Floats | None  # of angles: by row, by one metric, or not known
     box: tuple[int, int] | None = None  # half the size of a PSF image, in place of `reach`
+    sums_only: bool = False  # whether blocks take nothing but sums over discs
 
     def stencil(self, radius: Length, rows: range) -> tuple[Indices, Indices]:
         """For a disc on each of these rows: the first and last column of each of its own, from the centre."""
@@ -115,7 +117,12 @@ class _RowSurroundings(Surroundings):
         halo = rows.extent(rows.halo and rows.halo * 1.01, range(ys.start, ys.stop))
         self._halo = halo = (halo[0] + 1, halo[1] + 1) if rows.halo else halo
         self._targets = range(ys.start - halo[0], ys.stop + halo[0])
-        self._reach = reach = rows.box or rows.extent(rows.reach, self._targets)
+        reach = rows.box or rows.extent(rows.reach, self._targets)
+        # Sums run around whole rows by themselves, which near a pole spares a margin as wide as the map.
+        self._is_ring = (
+            rows.sums_only and rows.edges.wraps and xs.stop - xs.start == len(rows.geometry.columns)
+        )
+        self._reach = reach = (reach[0], 0) if self._is_ring else reach
         margin = halo[0] + reach[0], halo[1] + reach[1]
         self._corner = ys.start - margin[0], xs.start - margin[1]
         # An angle reaches over a pole along the rows; only distance on the grid needs the mirrored rows.
@@ -133,18 +140,19 @@ class _RowSurroundings(Surroundings):
         return _inset(values, self._halo)
 
     def disc_sums(self, first: Floats, second: Floats, radius: Length) -> Floats:
-        return self._sums(first, second, *self._rows.stencil(radius, self._targets))
-
-    def own_sums(self, first: Floats, second: Floats, radius: Length, wanted: NDArray[np.bool_]) -> Floats:
         low, high = self._rows.stencil(radius, self._targets)
-        needed = np.pad(wanted.any(axis=1), self._halo[0])
-        return self.own(self._sums(first, second, low, np.where(needed[:, None], high, low - 1)))
+        return _row_sums((first, second), low, high, self._reach, self._is_ring)
 
-    def _sums(self, first: Floats, second: Floats, low: Indices, high: Indices) -> Floats:
-        out = np.zeros((2, *_inset(first, self._reach).shape))
-        for plane, sums in zip((first, second), out, strict=True):
-            row_sums(np.require(plane, np.float64, ["C", "W"]), low, high, *self._reach, sums)
-        return out
+    def window_sums(self, planes: Sequence[Floats], radius: Length) -> list[Floats]:
+        (height, width), around = self.sky.shape, len(self._rows.geometry.columns)
+        low, high = self._rows.stencil(radius, range(self._corner[0], self._corner[0] + height))
+        if not self._rows.edges.wraps or width < around:
+            return list(_row_sums(planes, low, high, (0, 0), wraps=False))
+        sums = _row_sums([plane[:, :around] for plane in planes], low, high, (0, 0), wraps=True)
+        return list(sums if width == around else sums.take(np.arange(width), axis=2, mode="wrap"))
+
+    def in_block(self, plane: NDArray[Any]) -> NDArray[Any]:
+        return self.own(_inset(plane, self._reach))
 
     def fit_sources(self, counts: Floats, model: Floats, psf: Any, weights: Floats) -> Floats:
         fit, parallels = ImageFit(counts, model, weights), self._rows.shape
@@ -178,6 +186,15 @@ class _RowSurroundings(Surroundings):
         rows, columns = self._indices(found)
         found = found[(rows >= 0) & (rows < height) & (columns >= 0) & (columns < width)]
         return found[np.unique(self.pixels(found), return_index=True)[1]]
+
+
+def _row_sums(
+    planes: Sequence[Floats], low: Indices, high: Indices, inset: tuple[int, int], wraps: bool
+) -> Floats:
+    out = np.zeros((len(planes), *_inset(planes[0], inset).shape))
+    for plane, sums in zip(planes, out, strict=True):
+        row_sums(np.require(plane, np.float64, ["C", "W"]), low, high, *inset, wraps, sums)
+    return out
 
 
 def _inset(values: NDArray[Any], by: tuple[int, int]) -> NDArray[Any]:

@@ -1,0 +1,71 @@
+"""Each plane's counts over its template, where an estimate starts."""
+
+from collections import defaultdict
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from skysift.engine.cube_passes import BlockData, CubePass
+from skysift.engine.grid import Block
+from skysift.engine.passes import BlockOutput, Summary
+from skysift.kernels.types import Floats
+from skysift.schema import place_in
+from skysift.store.layout import Index
+
+
+class PlaneLevel(NamedTuple):
+    ratio: float
+    relative_variance: float
+
+
+Levels = Mapping[str, PlaneLevel | None]  # by `plane_key`; None where there is nothing to learn from
+
+
+def plane_key(block: Block, plane: Index) -> str:
+    return ",".join(map(str, place_in(block.region, plane).values()))
+
+
+@dataclass(frozen=True, eq=False)
+class PlaneSums(CubePass):
+    """The counts and the model of each plane."""
+
+    def compute(self, block: Block, data: BlockData, out: BlockOutput) -> Summary:
+        counts, model = self.values(block, data)
+        return {
+            plane_key(block, plane): [float(values[plane].sum(dtype=float)) for values in (counts, model)]
+            for plane in self.planes(block)
+        }
+
+    def values(self, block: Block, data: BlockData) -> tuple[Floats, Floats]:
+        return data.pixels.cleaned()[:2]
+
+
+def levels_of(sums: Summary, has_epochs: bool) -> Levels:
+    """A plane with nothing to learn from takes the level of all epochs. An empty one has half a count."""
+    bands = {key: key.partition(",")[2] if has_epochs else key for key in sums}
+    pooled: defaultdict[str, Floats] = defaultdict(lambda: np.zeros(2))
+    for key in sorted(sums):
+        pooled[bands[key]] += sums[key]
+    chosen = {key: own if own[1] else pooled[bands[key]].tolist() for key, own in sums.items()}
+    return {
+        key: PlaneLevel(max(counts, 0.5) / model, (counts + 1) / max(counts, 0.5) ** 2) if model else None
+        for key, (counts, model) in chosen.items()
+    }
+
+
+@dataclass(frozen=True, eq=False)
+class LevelledPass(CubePass):
+    """A block depends on the levels of its own planes only, so a workflow keeps those of the others."""
+
+    levels: Levels | None
+
+    def parameters(self) -> dict[str, Any]:
+        return {**super().parameters(), "levels": None}
+
+    def context(self, block: Block) -> Any:
+        return self.levels and [self.levels[plane_key(block, plane)] for plane in self.planes(block)]
+
+    def level(self, block: Block, plane: Index) -> PlaneLevel | None:
+        return self.levels[plane_key(block, plane)] if self.levels else None

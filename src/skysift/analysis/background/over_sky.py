@@ -1,0 +1,197 @@
+"""The estimate from the sky around each pixel: from wide windows to small ones, with sources left out."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from skysift.analysis.background.cells import (
+    LAYER,
+    Layers,
+    Product,
+    SumCells,
+    SumPixels,
+    interpolated,
+    read_window,
+)
+from skysift.analysis.background.levels import LevelledPass, Levels, PlaneLevel, PlaneSums, levels_of
+from skysift.analysis.background.result import ResultForm, ScaleTemplate
+from skysift.analysis.background.sources import SourceCells
+from skysift.analysis.background.windows import POOLED, BackgroundWindow, Pyramid
+from skysift.cube.arrays import Derived, Usable
+from skysift.cube.selection import Cube
+from skysift.engine.cube_passes import BlockData
+from skysift.engine.grid import Block, Grid, fit_grid
+from skysift.engine.passes import BlockOutput, Summary
+from skysift.engine.runners import Runner
+from skysift.kernels.types import Floats
+from skysift.kernels.windows import expected_counts, follow_window, ratio_and_error, weighted_chi_squared
+from skysift.schema import Region, Variable
+from skysift.sky.neighbours.base import Surroundings
+from skysift.store.arrays import Array, Cache
+
+# The most that a source's wings put into a window of r source radii is this share of its core, over r.
+WING_SHARE = 0.7
+_BLOCK_CELLS = 1 << 19  # fewer than usual, since each takes some twenty numbers
+_ESTIMATE = ("ratio", "wings", "variance")  # the layers of an estimate; the variance is relative
+
+
+def model_over_sky(runner: Runner, cube: Cube, sample: Cube, pyramid: Pyramid) -> ScaleTemplate:
+    """Make the estimate from the pixels of `sample`, and give the pass that applies it to those of `cube`.
+
+    Sources are first sought against the ring around each cell, and then against an estimate without those.
+    """
+    first = pyramid.grids[0].cells
+    cells = Cube(sample.label, runner.stage(SumPixels(sample, first)))
+    search = SourceCells.neighbourhood(first.coarse, pyramid.source_radius)
+    arrays = cells.arrays
+    for _ in range(2):
+        found = SourceCells(cells.with_arrays(arrays), pyramid.source_radius, nearby=search)
+        parted = _parted(cells, runner.stage(found)["sources"])
+        estimate = _estimate(runner, parted, pyramid)
+        arrays = cells.arrays | {"estimate": estimate}
+    # Following only what is significant does not keep the sum, most of all where counts are few.
+    kept = {name: parted.arrays[name] for name in ("counts", "model")}
+    sums = runner.summary(_EstimateSums(cells.with_arrays(kept | {"estimate": estimate})))
+    factors = levels_of(sums, "time" in cells.sizes)
+    return _FromSky(cube, factors, ResultForm.of(cube), interpolated(_RatioAndError(estimate), first))
+
+
+def _parted(cells: Cube, sources: Array) -> Cube:
+    """The counts and the template of the cells without sources, and apart from them those of the others."""
+    kinds = {"": Usable([], [sources]), "source_": sources}
+    return cells.with_arrays(
+        {
+            kind + name: Product(array, where)
+            for kind, where in kinds.items()
+            for name, array in cells.arrays.items()
+        }
+    )
+
+
+def _estimate(runner: Runner, cells: Cube, pyramid: Pyramid) -> Array:
+    """Sum the cells up the pyramid, and refine the estimate on the way down. It is on the first grid."""
+    cubes = [cells]
+    for grid in pyramid.grids[1:]:
+        cubes.append(cells.with_arrays(runner.stage(SumCells(cubes[-1], grid.cells))))
+    levels: Levels | None = levels_of(runner.summary(PlaneSums(cubes[-1])), "time" in cells.sizes)
+    wider: dict[str, Array] = {}
+    for grid, cube in zip(reversed(pyramid.grids), reversed(cubes), strict=True):
+        if not grid.windows:  # the first grid, where `min_radius` is wider than its cells serve
+            return wider["estimate"]
+        refine = _Refine(cube.with_arrays(cube.arrays | wider), levels, grid.windows, nearby=grid.nearby)
+        staged = runner.stage(refine)
+        estimate = Layers([staged[name] for name in _ESTIMATE])
+        levels, wider = None, {"estimate": interpolated(estimate, grid.cells)}
+    return estimate
+
+
+@dataclass(frozen=True, eq=False)
+class _Refine(LevelledPass):
+    """Correct the cube's `estimate` by some windows. On the coarsest grid it starts from the `levels`."""
+
+    windows: tuple[BackgroundWindow, ...]
+
+    nanoseconds = 150.0
+    working_bytes = 200
+
+    @property
+    def maps(self) -> Mapping[str, Variable]:
+        return dict.fromkeys(_ESTIMATE, Variable("float32"))
+
+    @cached_property
+    def grid(self) -> Grid:  # type: ignore[override]
+        return fit_grid(self.cube.sizes, self.arrays, self.least_block(), _BLOCK_CELLS)
+
+    def compute(self, block: Block, data: BlockData, out: BlockOutput) -> Summary:
+        around, window = self.surroundings(block), self.window(block)
+        assert window is not None
+        values = {name: read_window(array, window, data.cache) for name, array in self.cube.arrays.items()}
+        for plane in self.planes(block):
+            cells = {name: array[plane] for name, array in values.items() if name != "estimate"}
+            if "estimate" in values:
+                estimate = np.ascontiguousarray(values["estimate"][:, *plane])
+            else:
+                ratio, variance = self.level(block, plane) or PlaneLevel(1.0, 1.0)
+                estimate = np.stack([np.full(around.sky.shape, start) for start in (ratio, 0.0, variance)])
+            for size in self.windows:
+                _follow(size, around, cells, estimate)
+            for name, layer in zip(_ESTIMATE, estimate, strict=True):
+                out[name][plane] = around.in_block(layer)
+        return {}
+
+
+def _follow(
+    window: BackgroundWindow, around: Surroundings, cells: Mapping[str, Floats], estimate: Floats
+) -> None:
+    """Compare each window's counts with what the estimate expects there, and correct the estimate.
+
+    Since the estimate already has the shape that wider windows gave, a ridge or a slope biases no window.
+    """
+    template, layers = cells["model"], estimate.reshape(len(estimate), -1)
+    model, scatter = np.empty_like(template), np.empty_like(template)
+    expected_counts(layers, template.ravel(), model.ravel())
+    counts, expected = around.window_sums([cells["counts"], model], window.radius)
+    if window.hole:
+        inner_counts, inner = around.window_sums([cells["counts"], model], window.hole)
+        counts -= inner_counts
+        expected -= inner
+        expected[expected <= 1e-9 * inner] = 0  # what is left is rounding
+    weighted_chi_squared(counts.ravel(), expected.ravel(), template.ravel(), scatter.ravel())
+    light = np.maximum(cells["source_counts"] - estimate[0] * cells["source_model"], 0)
+    # The window has 1/POOLED² of the pooled template.
+    light *= WING_SHARE / window.source_radii * POOLED**2
+    pooled = around.window_sums([scatter, template, light], window.radius * POOLED)
+    sums = (values.ravel() for values in (counts, expected, *pooled))
+    follow_window(*sums, window.is_wide, window.is_smallest, layers)
+
+
+@dataclass(frozen=True, eq=False)
+class _EstimateSums(PlaneSums):
+    """Each plane's counts, less their share from the wings of sources, and its estimated background."""
+
+    def values(self, block: Block, data: BlockData) -> tuple[Floats, Floats]:
+        read = (
+            self.cube.arrays[name].read(block.region, data.cache) for name in ("counts", "model", "estimate")
+        )
+        counts, template, (ratio, wings, _) = read
+        return counts * (ratio / (ratio + wings)), template * ratio
+
+
+class _RatioAndError(Derived):
+    """The two layers that the result needs of an estimate."""
+
+    def __init__(self, estimate: Array) -> None:
+        super().__init__([estimate], estimate.sizes | {LAYER: 2}, np.dtype(np.float32))
+        self.chunks = None
+
+    def read(self, region: Region, cache: Cache) -> NDArray[Any]:
+        estimate = self.inputs[0].read(region, cache)
+        out = np.empty((2, *estimate.shape[1:]), np.float32)
+        ratio_and_error(estimate.reshape(len(estimate), -1), out.reshape(2, -1))
+        return out
+
+
+@dataclass(frozen=True, eq=False)
+class _FromSky(ScaleTemplate):
+    """Its `levels` are each plane's factor on the estimate."""
+
+    estimate: Array  # the ratio and its error
+
+    nanoseconds = 20.0
+    working_bytes = 48
+
+    @property
+    def arrays(self) -> Iterable[Array]:
+        return [*self.cube.arrays.values(), self.estimate]
+
+    def scaled(self, block: Block, data: BlockData, template: NDArray[Any], out: BlockOutput) -> None:
+        layers = self.estimate.read(block.region, data.cache)
+        for plane in self.planes(block):
+            level = self.level(block, plane)
+            scaled = template[plane] * (level.ratio if level else 0.0)
+            for name, layer in zip(("model", "uncertainty"), layers, strict=True):
+                np.multiply(scaled, layer[plane], out=out[name][plane], casting="same_kind")

@@ -1,0 +1,92 @@
+"""The cube that `background` writes: the template scaled by an estimate, and the input's other variables."""
+
+from abc import abstractmethod
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from skysift.analysis.background.levels import LevelledPass
+from skysift.analysis.tallies import check_totals, plane_totals, tally
+from skysift.cube.arrays import Usable
+from skysift.cube.selection import Cube
+from skysift.engine.copying import Copy, copy_passes
+from skysift.engine.cube_passes import BlockData
+from skysift.engine.grid import Block
+from skysift.engine.passes import BlockOutput, Summary
+from skysift.errors import InputError
+from skysift.kernels.pixels import Pixels
+from skysift.schema import VARIABLES, Variable, place_in
+from skysift.wording import at_place
+
+_CARRIED = ("counts", "exposure", "psf_scale")
+
+
+def copied_variables(cube: Cube, is_stored: bool) -> list[Copy]:
+    """The input's own variables. Sums of them are written with the model, which then also holds the mask."""
+    names = [] if cube.summed else [name for name in cube.arrays if name != "model"]
+    arrays = {name: Usable([cube.arrays[name]]) if name == "mask" else cube.arrays[name] for name in names}
+    return copy_passes(arrays, dict.fromkeys(arrays, cube.label), cube.contents.units("exposure"), is_stored)
+
+
+@dataclass(frozen=True)
+class ResultForm:
+    """What the last pass needs to know of the input, which workers do not see."""
+
+    summed: Mapping[str, Variable]  # the variables that cannot be copied
+    had_model: bool
+
+    @staticmethod
+    def of(cube: Cube) -> "ResultForm":
+        summed = {name: VARIABLES[name] for name in _CARRIED if cube.summed and name in cube.arrays}
+        if "counts" in summed:
+            summed["counts"] = Variable("float64", summed["counts"].attrs)
+        if "exposure" in summed and (units := cube.contents.units("exposure")):
+            summed["exposure"] = Variable("float32", {**summed["exposure"].attrs, "units": units})
+        return ResultForm(summed, cube.contents.model() is not None)
+
+
+@dataclass(frozen=True, eq=False)
+class ScaleTemplate(LevelledPass):
+    """The last pass. The cube's model is the template."""
+
+    form: ResultForm
+
+    @abstractmethod
+    def scaled(self, block: Block, data: BlockData, template: NDArray[Any], out: BlockOutput) -> None:
+        """Fill the model and its uncertainty."""
+
+    @property
+    def maps(self) -> Mapping[str, Variable]:
+        return {**self.form.summed, "model": VARIABLES["model"], "uncertainty": VARIABLES["uncertainty"]}
+
+    def compute(self, block: Block, data: BlockData, out: BlockOutput) -> Summary:
+        own = BlockData(self.cube, block.region, data.cache)
+        counts, template, used = own.pixels.cleaned()
+        for plane in self.planes(block):
+            if self.level(block, plane) is None and template[plane].any():
+                where = at_place(place_in(block.region, plane))
+                raise InputError(
+                    f"{self.cube.label} has no pixel left to learn from{where}: all are excluded, or hold "
+                    "sources. Exclude less, or lower --source-radius."
+                )
+        self.scaled(block, data, template, out)
+        leading = self.leading(block)
+        summary = {
+            key: tally(leading, plane_totals(leading, Pixels(counts, model, used)))
+            for key, model in (("given", template), ("estimated", out["model"]))
+        }
+        if not used.all():
+            out["model"][~used] = out["uncertainty"][~used] = np.nan
+        for name in self.form.summed:
+            out[name][...] = counts if name == "counts" else own[name]
+        return summary
+
+    def describe(self, total: Summary) -> dict[str, Any]:
+        warnings = check_totals(self.cube, total["estimated"])
+        if self.form.had_model:
+            warnings += [f"Before the estimate: {text}" for text in check_totals(self.cube, total["given"])]
+        _, counts, model = total["estimated"]["all"]
+        return {"counts_total": int(counts), "model_total": model, "warnings": warnings}

@@ -1,0 +1,95 @@
+"""One step of the background's estimate: what a window of one size changes in that of the wider ones.
+
+Every array holds one value for each cell. The constants were chosen on simulated skies of the kinds
+in benchmarks/bench_background.py, with other seeds than it uses.
+"""
+
+import math
+
+import numpy as np
+
+from skysift.kernels.jit import kernel
+from skysift.kernels.types import Floats
+
+_FEW_COUNTS = 1.4  # added to a window's variance, so that a count or two is no evidence
+_WIDE_COUNTS = 60.0  # at which a wide window is half trusted without any evidence
+# A window's share of the variance: for the part of it that is followed, and for the doubt about that.
+_FOLLOWED, _DOUBT = 0.6, 0.4
+_UNSEEN = 0.2  # structure finer than a window, relative to the structure that it shows
+# The smallest window has no centre, so the centre is extrapolated from its correction. The error of that:
+_EXTRAPOLATED, _EXTRAPOLATION_ERROR = 0.2, 0.75
+_SLIGHT_WINGS = 0.5  # wings well below this share of the background are left in it
+_LEAST_SHARE = 1e-3  # of the estimate, that a window without counts leaves
+
+
+@kernel
+def expected_counts(estimate: Floats, template: Floats, out: Floats) -> None:
+    """The counts that the background and the wings give together."""
+    ratio, wings = estimate[0], estimate[1]
+    for i in range(out.size):
+        out[i] = (ratio[i] + wings[i]) * template[i]
+
+
+@kernel
+def weighted_chi_squared(counts: Floats, expected: Floats, template: Floats, out: Floats) -> None:
+    """Each window's χ², times its cell's template. The variance is midway between counts and expectation.
+
+    That weighs an excess and a deficit alike, where Pearson's χ² would follow only excesses.
+    """
+    for i in range(out.size):
+        difference = counts[i] - expected[i]
+        chi_squared = difference * difference / (0.5 * (counts[i] + expected[i]) + _FEW_COUNTS)
+        out[i] = chi_squared * template[i] if expected[i] > 0.0 else 0.0
+
+
+@kernel
+def follow_window(
+    counts: Floats,
+    expected: Floats,
+    chi_squared: Floats,
+    weights: Floats,
+    wing_counts: Floats,
+    is_wide: bool,
+    is_smallest: bool,
+    estimate: Floats,
+) -> None:
+    """Move the ratio, the wings and the relative variance in `estimate` toward the windows' counts.
+
+    The gain is Wiener's: the share of the windows' scatter that noise does not explain, 1 - 1/χ². That χ²
+    is `chi_squared / weights`, the mean around each cell. Of any rise, as much is put down to the wings
+    of sources as `wing_counts / weights` allows.
+    """
+    ratio, wings, variance = estimate[0], estimate[1], estimate[2]
+    for i in range(counts.size):
+        has_say = (expected[i] > 0.0) & (weights[i] > 0.0) & (ratio[i] > 0.0)
+        scatter = max(chi_squared[i] / weights[i], 1.0)
+        structure = min((scatter - 1.0) / (expected[i] + 1.0), 1.0)
+        gain = max(1.0 - 1.0 / scatter, expected[i] / (expected[i] + _WIDE_COUNTS) if is_wide else 0.0)
+        followed = expected[i] + gain * (counts[i] - expected[i])
+        change = max(followed / expected[i], _LEAST_SHARE)
+        trend = 2.0 * (change - 1.0) / (change + 1.0) if is_smallest else 0.0
+        total = (ratio[i] + wings[i]) * change * (1.0 + _EXTRAPOLATED * trend)
+
+        allowed = wing_counts[i] / weights[i]
+        allowed *= allowed / (allowed + _SLIGHT_WINGS * ratio[i])
+        new_wings = min(max(total - ratio[i], 0.0), wings[i] + allowed)
+
+        noise = gain * (_FOLLOWED * gain + _DOUBT * (1.0 - gain)) / (followed + 0.5)
+        unseen = _UNSEEN**2 * structure + (_EXTRAPOLATION_ERROR * trend) ** 2
+        variance[i] = (1.0 - gain) * variance[i] + noise + unseen if has_say else variance[i]
+        ratio[i] = max(total - new_wings, min(total, ratio[i])) if has_say else ratio[i]
+        wings[i] = new_wings if has_say else wings[i]
+
+
+@kernel
+def ratio_and_error(estimate: np.ndarray, out: np.ndarray) -> None:
+    """The ratio and its 1σ error, which covers the wings that were kept out of it.
+
+    A negative binomial's tail falls over σ²/mean counts. That stays of the size of the wings where they
+    outshine the background, so the wings pass the test and the source fails it.
+    """
+    ratio, wings, variance = estimate[0], estimate[1], estimate[2]
+    for i in range(ratio.size):
+        total = np.float64(ratio[i]) + wings[i]
+        out[0, i] = ratio[i]
+        out[1, i] = total * math.sqrt(ratio[i] / total * (variance[i] + (wings[i] / total) ** 2))
