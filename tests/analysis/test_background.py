@@ -1,12 +1,22 @@
 import numpy as np
 import pytest
 import xarray as xr
+from astropy.coordinates import SkyCoord
 from astropy.io import fits
+from backgrounds import KINDS, scores
 from numpy.testing import assert_allclose, assert_array_equal
 from samples import make_cube, save
-from skies import galactic_centre, sky_cube
+from skies import all_sky, galactic_centre, header, on_image, pixel_centres, sky_cube
 
 import skysift
+from skysift.engine.grid import fit_grid
+
+
+@pytest.fixture
+def tiny_background_blocks(tiny_blocks, monkeypatch):
+    monkeypatch.setattr(
+        "skysift.analysis.background.over_sky.fit_grid", lambda sizes, arrays, *_: fit_grid(sizes, arrays)
+    )
 
 
 def drawn(mean, seed=0, **coords):
@@ -20,29 +30,98 @@ def spot(shape, y, x, sigma=1.2):
 
 
 @pytest.mark.parametrize("template", ["model", "exposure"])
-def test_the_model_is_the_template_scaled_over_a_ring(template):
-    shape = np.random.default_rng(1).uniform(1, 3, (30, 40))
-    cube = xr.Dataset({"counts": (("y", "x"), np.round(40 * shape)), template: (("y", "x"), shape)})
-    y, x = np.indices(shape.shape).reshape(2, -1)
-    apart = np.hypot(y - y[:, None], x - x[:, None])
-    ring = (apart > 3) & (apart <= 12)
+def test_counts_in_proportion_to_the_template_are_their_own_model(template):
+    counts = np.random.default_rng(1).integers(40, 120, (31, 43))
+    cube = xr.Dataset({"counts": (("y", "x"), counts), template: (("y", "x"), 7e9 * counts)})
 
     result = cube.skysift.background(radius="12px")
 
-    assert_allclose(
-        result.model.values.ravel(),
-        shape.ravel() * (ring @ cube.counts.values.ravel()) / (ring @ shape.ravel()),
-        rtol=1e-6,
+    assert_allclose(result.model, counts, rtol=1e-5)
+    assert_array_equal(result.counts, counts)
+
+
+@pytest.mark.parametrize(
+    ("shape", "cards"),
+    [((45, 90), all_sky((45, 90))), ((46, 90), all_sky((46, 90))), ((60, 60), header((60, 60), 2, "TAN"))],
+    ids=["all sky", "rows on the poles", "wide"],
+)
+def test_an_even_sky_is_shared_out_by_solid_angle(shape, cards):
+    where = pixel_centres(cards, shape)
+    if "TAN" in cards["CTYPE1"]:
+        areas = where.cartesian.x.value**3
+    else:
+        areas = np.ptp(np.sin(np.radians((np.add.outer([-2, 2], where.b.deg)).clip(-90, 90))), axis=0)
+    mean = 1e4 * areas / areas.max()
+
+    result = skysift.background(on_image(drawn(mean), cards), radius="30deg")
+
+    assert_allclose(result.model, mean, rtol=0.01)
+
+
+def test_flat_skies_keep_their_totals_and_give_no_more_false_sources_than_the_true_model():
+    found = scores(["flat"], [0.003, 0.03, 0.3, 3, 100], range(100, 103), alpha=1e-3)
+
+    assert_allclose(found.total, 1, atol=0.015)
+    assert 0 < found.false.sum() <= found.false_if_known.sum()
+
+
+def test_the_uncertainty_is_the_error_of_the_estimate():
+    result = skysift.background(drawn(np.full((40, 100, 100), 2.0)), radius="20px")
+
+    pulls = ((result.model - 2) / result.uncertainty).values
+
+    assert abs(pulls.mean()) < 0.15 and 0.7 < pulls.std() < 1.2
+
+
+@pytest.mark.parametrize("kind", KINDS[1:])
+def test_structured_skies_give_few_false_sources_and_keep_the_faint_ones(kind):
+    found = scores([kind], [0.003, 0.1, 1, 10], range(100, 102))
+
+    assert_allclose(found.total, 1, atol=0.03)
+    assert found.false.max() <= 2
+    assert found.found.sum() >= 0.9 * found.found_if_known.sum()
+
+
+@pytest.mark.parametrize(("level", "counts"), [(0.01, 1000), (3, 1e5)])
+def test_the_wings_of_a_bright_source_neither_raise_the_model_nor_give_sources(level, counts):
+    apart = np.hypot(*(np.indices((200, 200)) - 99.7))
+    king = (1 + apart**2 / 1.9) ** -2
+
+    result = skysift.background(drawn(level + counts * king / king.sum()), radius="30px")
+
+    # The wings at 5 to 10 pixels are 20 and 6 times the background.
+    assert result.model.values[apart < 10].mean() == pytest.approx(level, rel=0.2)
+    assert len(skysift.detect(result, radius="2px")) == 1
+
+
+def test_a_least_radius_keeps_an_extended_source_out_of_the_model():
+    cube = drawn(0.5 + 3000 * spot((200, 200), 100, 100, sigma=8))
+    inner = np.s_[70:130, 70:130]
+
+    free, held = (skysift.background(cube, radius="40px", min_radius=r) for r in (None, "30px"))
+
+    assert (free.counts - free.model)[inner].sum() < 1000
+    assert float((held.counts - held.model)[inner].sum()) == pytest.approx(3000, rel=0.1)
+
+
+@pytest.mark.parametrize("lazy", [False, True])
+def test_a_sum_of_bands_keeps_the_exposure_that_gives_the_same_flux(lazy):
+    exposure = np.array([2.0, 6.0])[:, None, None] * np.ones((2, 60, 60))
+    shares = np.array([0.75, 0.25])[:, None, None]  # of E^-2 in 1 to 3 and 3 keV to infinity, nearly
+    mean = exposure * (0.1 + 1000 * shares * spot((60, 60), 30, 30))
+    dims, edges = (
+        ("energy", "y", "x"),
+        {"energy_min": ("energy", [1, 3.0]), "energy_max": ("energy", [3, 1e9])},
     )
-    assert_array_equal(result.counts, cube.counts)
+    counts = np.random.default_rng(0).poisson(mean)
+    cube = xr.Dataset({"counts": (dims, counts), "exposure": (dims, exposure, {"units": "cm2 s"})}, edges)
+    cube["psf_scale"] = ("y", "x"), np.full((60, 60), 1.0)
 
+    result = skysift.background(cube.chunk(energy=1) if lazy else cube, radius="15px", sum_bands=True)
 
-@pytest.mark.parametrize("level", [0.003, 0.1, 10])
-def test_flat_skies_give_no_more_false_sources_than_the_true_model(level):
-    cube = drawn(np.full((12, 200, 200), level))
-    true = len(skysift.detect(cube.assign(model=("time", [level] * 12)), radius="2px", alpha=3e-3))
-    estimated = len(skysift.detect(skysift.background(cube, radius="20px"), radius="2px", alpha=3e-3))
-    assert 0 < estimated <= true + 2 * np.sqrt(true)
+    assert_allclose(result.exposure, 3, rtol=1e-6)
+    assert result.exposure.units == "cm2 s" and (result.psf_scale == 1).all()
+    assert skysift.detect(result, psf="gaussian:1.2px")["flux"][0] == pytest.approx(1000, rel=0.06)
 
 
 @pytest.mark.parametrize("counts", [0, 1])
@@ -66,32 +145,73 @@ def test_sources_and_excluded_pixels_stay_out_of_the_estimate(tmp_path):
     assert_allclose([model[20:30, 20:30].mean(), model[60:80, 55:85].mean()], 2, rtol=0.05)
 
 
-@pytest.mark.parametrize("name", ["all sky", "healpix", "aitoff"])
-@pytest.mark.parametrize("options", [{}, {"sum_bands": True}, {"over": "time"}, {"bands": 1}], ids=str)
-def test_every_driver_gives_the_same_on_the_sphere(name, options, tmp_path, tiny_blocks):
+@pytest.mark.parametrize(
+    ("name", "options"),
+    [
+        *(
+            (name, {})
+            for name in ("all sky", "rows on the poles", "aitoff", "healpix", "healpix patch", "sheared")
+        ),
+        ("all sky", {"sum_bands": True}),
+        ("all sky", {"over": "time"}),
+        ("healpix", {"over": "time"}),
+        ("aitoff", {"bands": 1, "min_radius": "10px", "radius": "10px"}),
+    ],
+    ids=str,
+)
+def test_any_blocks_give_the_same_on_the_sphere(name, options, tmp_path, request):
     cube, scale = sky_cube(name, leading=(2, 2))
-    path = save(cube, tmp_path / "cube.zarr", {"time": 1, cube.counts.dims[-1]: cube.counts.shape[-1] // 2})
+    cube.counts[..., 11] += 30  # sources, on a line through many blocks
+    last = cube.counts.dims[-1]
+    path = save(cube, tmp_path / "cube.zarr", {"time": 1, last: cube.sizes[last] // 3})
     options = {"radius": f"{5 * scale}deg", **options}
 
     expected = skysift.background(cube, **options)
 
-    assert expected.model.count() == skysift.scan(expected).skysift.summary()["tested"] > 0
+    request.getfixturevalue("tiny_background_blocks")
+    assert expected.uncertainty.count() == skysift.scan(expected).skysift.summary()["tested"] > 0
     xr.testing.assert_allclose(skysift.background(path, output=tmp_path / "out.zarr", **options), expected)
     if name == "all sky":
         xr.testing.assert_allclose(skysift.background(cube.chunk(y=9), **options), expected)
     assert skysift.verify(tmp_path / "out.zarr")["ok"]
 
 
-def test_the_galactic_ridge_gives_few_false_sources_and_keeps_the_real_ones(data):
+def test_the_galactic_ridge_has_no_bias_and_gives_no_false_source(data):
     cube = galactic_centre(data).compute()
-    draws = drawn(np.broadcast_to(cube.model.sum("energy"), (30, 200, 400)), sky=cube.sky, x=cube.x, y=cube.y)
+    mean = cube.model.sum("energy").values
+    draws = drawn(np.broadcast_to(mean, (20, 200, 400)), sky=cube.sky, x=cube.x, y=cube.y)
 
-    false = skysift.detect(skysift.background(draws, radius="2deg"), radius="2px")
-    real = skysift.detect(skysift.background(cube[["counts"]], radius="2deg", sum_bands=True), radius="2px")
+    result = skysift.background(draws, radius="2deg")
 
-    assert len(false) <= 30
-    known = skysift.detect(cube, radius="2px")
-    assert sum(np.hypot(real["x"] - row["x"], real["y"] - row["y"]).min() < 2 for row in known) >= 13
+    assert len(skysift.detect(result, radius="2px")) <= 3  # the true model gives at most 0.8 on average
+    model = result.model.mean("time").values
+    assert model.sum() == pytest.approx(mean.sum(), rel=0.005)
+    assert model[90:110].sum() == pytest.approx(mean[90:110].sum(), rel=0.02)
+
+
+def test_the_point_sources_of_the_galactic_centre_are_found_and_no_others(data):
+    result = skysift.background(galactic_centre(data)[["counts"]], radius="2deg", sum_bands=True)
+
+    table = skysift.detect(result, radius="2px", match=data / "catalogs" / "gll_psch_v13.fit.gz")
+
+    assert len(table) >= 8 and table["match_distance"].max() < 0.15
+
+
+def test_a_least_radius_keeps_the_cluster_of_xmm(data):
+    stem = data / "xmm-a1835" / "P0098010101M2U009"
+    cube = (
+        skysift.read_fits(counts=f"{stem}IMAGE_3000.FTZ", exposure=f"{stem}EXPMAP3000.FTZ")
+        .compute()
+        .squeeze()
+    )
+    arcmin = cube.skysift.sky_coords().separation(SkyCoord(210.258, 2.879, unit="deg")).arcmin
+    counts, exposure = (cube[name].values * (cube.exposure.values > 0) for name in ("counts", "exposure"))
+    inner, far = arcmin < 3, (arcmin > 7) & (arcmin < 10)
+    cluster = counts[inner].sum() - exposure[inner].sum() * counts[far].sum() / exposure[far].sum()
+
+    model = skysift.background(cube, radius="5arcmin", min_radius="3arcmin").model.values
+
+    assert counts[inner].sum() - np.nansum(model[inner]) == pytest.approx(cluster, rel=0.05)
 
 
 def test_a_flare_is_found_in_its_week_and_steady_sources_are_not():
@@ -143,12 +263,16 @@ def test_the_cluster_and_point_sources_of_erosita(cli, data, tmp_path):
 def test_windows_that_cannot_work_are_refused():
     with pytest.raises(skysift.OptionError, match="twice the source radius"):
         skysift.background(make_cube(), radius="3px")
+    with pytest.raises(skysift.OptionError, match="min_radius is 9px, which is more than radius"):
+        skysift.background(make_cube(), radius="8px", min_radius="9px")
+    with pytest.raises(skysift.OptionError, match="Leave it out with --over time"):
+        skysift.background(make_cube(), radius="8px", min_radius="5px", over="time")
     with pytest.raises(skysift.InputError, match="two or more epochs"):
         skysift.background(make_cube(), radius="3px", over="time")
 
 
-def test_a_faint_part_of_the_block_changes_no_window_of_a_bright_part(tiny_blocks):
-    """Only the faint part needs the widest windows, and the ripples make each window's mean differ."""
+def test_a_faint_part_of_the_block_changes_no_window_of_a_bright_part(tiny_background_blocks):
+    """The ripples make each window's mean differ, so a margin that is too narrow would show."""
     y, x = np.indices((60, 240))
     level = np.where(x < 150, 25 * (1 + 0.15 * np.sin(x / 5) * np.sin(y / 4)), 0.1)
     cube = xr.Dataset({"counts": (("y", "x"), np.random.default_rng(0).poisson(level))})
@@ -167,3 +291,9 @@ def test_nothing_to_learn_from_is_refused_unless_other_epochs_have_some(tiny_blo
     for form in (cube, cube.chunk(x=13)):
         model = skysift.background(form, radius="8px", exclude=second).model
         assert_allclose(model[1], cube.counts[[0, 2]].mean(), rtol=0.01)
+
+
+@pytest.mark.parametrize("shape", [(1, 1), (1, 50), (3, 2), (7, 300)])
+def test_maps_narrower_than_the_windows_get_their_mean(shape):
+    cube = xr.Dataset({"counts": (("y", "x"), np.full(shape, 5))})
+    assert_allclose(skysift.background(cube, radius="100px", source_radius="3px").model, 5, rtol=1e-5)

@@ -7,18 +7,21 @@ in benchmarks/bench_background.py, with other seeds than it uses.
 import math
 
 import numpy as np
+from numpy.typing import NDArray
 
 from skysift.kernels.jit import kernel
 from skysift.kernels.types import Floats
 
-_FEW_COUNTS = 1.4  # added to a window's variance, so that a count or two is no evidence
-_WIDE_COUNTS = 60.0  # at which a wide window is half trusted without any evidence
-# A window's share of the variance: for the part of it that is followed, and for the doubt about that.
-_FOLLOWED, _DOUBT = 0.6, 0.4
-_UNSEEN = 0.2  # structure finer than a window, relative to the structure that it shows
-# The smallest window has no centre, so the centre is extrapolated from its correction. The error of that:
-_EXTRAPOLATED, _EXTRAPOLATION_ERROR = 0.2, 0.75
-_SLIGHT_WINGS = 0.5  # wings well below this share of the background are left in it
+_FEW_COUNTS = 1.5  # added to a window's variance, so that a count or two is no evidence
+_NOISE = 1.1  # the mean χ² that is put down to noise
+_WIDE_COUNTS = 75.0  # at which a wide window is followed halfway without any evidence
+# What a window adds to the variance, in its own Poisson variances: if followed, and for the doubt about that.
+_FOLLOWED, _DOUBT = 1.25, 0.5
+# Structure that a window misses, as a share of what it shows. Smaller windows find most, if there are any.
+_UNSEEN, _UNSEEN_BY_SMALLEST = 0.1, 0.35
+# The smallest window has no centre, which is therefore extrapolated by this share of its correction.
+_EXTRAPOLATED, _EXTRAPOLATION_ERROR = 0.4, 0.65
+_SLIGHT_WINGS = 2.0  # wings well below this many times the background are partly left in it
 _LEAST_SHARE = 1e-3  # of the estimate, that a window without counts leaves
 
 
@@ -55,16 +58,17 @@ def follow_window(
 ) -> None:
     """Move the ratio, the wings and the relative variance in `estimate` toward the windows' counts.
 
-    The gain is Wiener's: the share of the windows' scatter that noise does not explain, 1 - 1/χ². That χ²
+    The gain is Wiener's: the share of the windows' scatter that noise does not explain. Their χ²
     is `chi_squared / weights`, the mean around each cell. Of any rise, as much is put down to the wings
     of sources as `wing_counts / weights` allows.
     """
     ratio, wings, variance = estimate[0], estimate[1], estimate[2]
+    missed = _UNSEEN_BY_SMALLEST if is_smallest else _UNSEEN
     for i in range(counts.size):
         has_say = (expected[i] > 0.0) & (weights[i] > 0.0) & (ratio[i] > 0.0)
-        scatter = max(chi_squared[i] / weights[i], 1.0)
-        structure = min((scatter - 1.0) / (expected[i] + 1.0), 1.0)
-        gain = max(1.0 - 1.0 / scatter, expected[i] / (expected[i] + _WIDE_COUNTS) if is_wide else 0.0)
+        scatter = max(chi_squared[i] / weights[i], _NOISE)
+        structure = min((scatter - _NOISE) / (expected[i] + 1.0), 1.0)
+        gain = max(1.0 - _NOISE / scatter, expected[i] / (expected[i] + _WIDE_COUNTS) if is_wide else 0.0)
         followed = expected[i] + gain * (counts[i] - expected[i])
         change = max(followed / expected[i], _LEAST_SHARE)
         trend = 2.0 * (change - 1.0) / (change + 1.0) if is_smallest else 0.0
@@ -75,14 +79,14 @@ def follow_window(
         new_wings = min(max(total - ratio[i], 0.0), wings[i] + allowed)
 
         noise = gain * (_FOLLOWED * gain + _DOUBT * (1.0 - gain)) / (followed + 0.5)
-        unseen = _UNSEEN**2 * structure + (_EXTRAPOLATION_ERROR * trend) ** 2
+        unseen = missed**2 * structure + (_EXTRAPOLATION_ERROR * trend) ** 2
         variance[i] = (1.0 - gain) * variance[i] + noise + unseen if has_say else variance[i]
         ratio[i] = max(total - new_wings, min(total, ratio[i])) if has_say else ratio[i]
         wings[i] = new_wings if has_say else wings[i]
 
 
 @kernel
-def ratio_and_error(estimate: np.ndarray, out: np.ndarray) -> None:
+def ratio_and_error(estimate: NDArray[np.float32], out: NDArray[np.float32]) -> None:
     """The ratio and its 1σ error, which covers the wings that were kept out of it.
 
     A negative binomial's tail falls over σ²/mean counts. That stays of the size of the wings where they

@@ -42,17 +42,19 @@ class PlaneSums(CubePass):
         return data.pixels.cleaned()[:2]
 
 
+def level_of(counts: float, model: float) -> PlaneLevel | None:
+    """A plane without counts is given half a count, since a model of 0 would reject any."""
+    some = max(counts, 0.5)
+    return PlaneLevel(some / model, (counts + 1) / some**2) if model else None
+
+
 def levels_of(sums: Summary, has_epochs: bool) -> Levels:
-    """A plane with nothing to learn from takes the level of all epochs. An empty one has half a count."""
+    """A plane with nothing to learn from takes the level of its band in all epochs."""
     bands = {key: key.partition(",")[2] if has_epochs else key for key in sums}
     pooled: defaultdict[str, Floats] = defaultdict(lambda: np.zeros(2))
     for key in sorted(sums):
         pooled[bands[key]] += sums[key]
-    chosen = {key: own if own[1] else pooled[bands[key]].tolist() for key, own in sums.items()}
-    return {
-        key: PlaneLevel(max(counts, 0.5) / model, (counts + 1) / max(counts, 0.5) ** 2) if model else None
-        for key, (counts, model) in chosen.items()
-    }
+    return {key: level_of(*own) or level_of(*pooled[bands[key]].tolist()) for key, own in sums.items()}
 
 
 @dataclass(frozen=True, eq=False)

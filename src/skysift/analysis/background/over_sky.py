@@ -17,7 +17,14 @@ from skysift.analysis.background.cells import (
     interpolated,
     read_window,
 )
-from skysift.analysis.background.levels import LevelledPass, Levels, PlaneLevel, PlaneSums, levels_of
+from skysift.analysis.background.levels import (
+    LevelledPass,
+    Levels,
+    PlaneLevel,
+    PlaneSums,
+    level_of,
+    levels_of,
+)
 from skysift.analysis.background.result import ResultForm, ScaleTemplate
 from skysift.analysis.background.sources import SourceCells
 from skysift.analysis.background.windows import POOLED, BackgroundWindow, Pyramid
@@ -33,8 +40,7 @@ from skysift.schema import Region, Variable
 from skysift.sky.neighbours.base import Surroundings
 from skysift.store.arrays import Array, Cache
 
-# The most that a source's wings put into a window of r source radii is this share of its core, over r.
-WING_SHARE = 0.7
+WING_SHARE = 0.2  # the most that a source's wings hold, over the counts in the cells that it masks
 _BLOCK_CELLS = 1 << 19  # fewer than usual, since each takes some twenty numbers
 _ESTIMATE = ("ratio", "wings", "variance")  # the layers of an estimate; the variance is relative
 
@@ -48,15 +54,16 @@ def model_over_sky(runner: Runner, cube: Cube, sample: Cube, pyramid: Pyramid) -
     cells = Cube(sample.label, runner.stage(SumPixels(sample, first)))
     search = SourceCells.neighbourhood(first.coarse, pyramid.source_radius)
     arrays = cells.arrays
-    for _ in range(2):
+    for _ in range(pyramid.rounds):
         found = SourceCells(cells.with_arrays(arrays), pyramid.source_radius, nearby=search)
         parted = _parted(cells, runner.stage(found)["sources"])
-        estimate = _estimate(runner, parted, pyramid)
+        estimate, levels = _estimate(runner, parted, pyramid)
         arrays = cells.arrays | {"estimate": estimate}
     # Following only what is significant does not keep the sum, most of all where counts are few.
     kept = {name: parted.arrays[name] for name in ("counts", "model")}
     sums = runner.summary(_EstimateSums(cells.with_arrays(kept | {"estimate": estimate})))
-    factors = levels_of(sums, "time" in cells.sizes)
+    own = {key: level_of(*pair) or PlaneLevel(1.0, 0.0) for key, pair in sums.items()}
+    factors = {key: level and own[key] for key, level in levels.items()}
     return _FromSky(cube, factors, ResultForm.of(cube), interpolated(_RatioAndError(estimate), first))
 
 
@@ -72,21 +79,26 @@ def _parted(cells: Cube, sources: Array) -> Cube:
     )
 
 
-def _estimate(runner: Runner, cells: Cube, pyramid: Pyramid) -> Array:
-    """Sum the cells up the pyramid, and refine the estimate on the way down. It is on the first grid."""
+def _estimate(runner: Runner, cells: Cube, pyramid: Pyramid) -> tuple[Array, Levels]:
+    """Sum the cells up the pyramid, and refine the estimate on the way down.
+
+    Gives it on the first grid, and the levels from which it started.
+    """
     cubes = [cells]
     for grid in pyramid.grids[1:]:
         cubes.append(cells.with_arrays(runner.stage(SumCells(cubes[-1], grid.cells))))
-    levels: Levels | None = levels_of(runner.summary(PlaneSums(cubes[-1])), "time" in cells.sizes)
+    levels = levels_of(runner.summary(PlaneSums(cubes[-1])), "time" in cells.sizes)
     wider: dict[str, Array] = {}
     for grid, cube in zip(reversed(pyramid.grids), reversed(cubes), strict=True):
         if not grid.windows:  # the first grid, where `min_radius` is wider than its cells serve
-            return wider["estimate"]
-        refine = _Refine(cube.with_arrays(cube.arrays | wider), levels, grid.windows, nearby=grid.nearby)
-        staged = runner.stage(refine)
+            return wider["estimate"], levels
+        start = None if wider else levels
+        staged = runner.stage(
+            _Refine(cube.with_arrays(cube.arrays | wider), start, grid.windows, nearby=grid.nearby)
+        )
         estimate = Layers([staged[name] for name in _ESTIMATE])
-        levels, wider = None, {"estimate": interpolated(estimate, grid.cells)}
-    return estimate
+        wider = {"estimate": interpolated(estimate, grid.cells)}
+    return estimate, levels
 
 
 @dataclass(frozen=True, eq=False)
@@ -142,8 +154,9 @@ def _follow(
         expected[expected <= 1e-9 * inner] = 0  # what is left is rounding
     weighted_chi_squared(counts.ravel(), expected.ravel(), template.ravel(), scatter.ravel())
     light = np.maximum(cells["source_counts"] - estimate[0] * cells["source_model"], 0)
-    # The window has 1/POOLED² of the pooled template.
-    light *= WING_SHARE / window.source_radii * POOLED**2
+    light *= (
+        WING_SHARE * POOLED**2
+    )  # they may all lie in the window, which is that much smaller than the pool
     pooled = around.window_sums([scatter, template, light], window.radius * POOLED)
     sums = (values.ravel() for values in (counts, expected, *pooled))
     follow_window(*sums, window.is_wide, window.is_smallest, layers)

@@ -128,6 +128,6 @@ class _FlareApertures(CubePass):
         return {"flares": Variable("bool")}
 
     def compute(self, block: Block, data: BlockData, out: BlockOutput) -> Summary:
-        tested = tested_pixels(self, block, data)
+        tested, _ = tested_pixels(self, block, data)
         out["flares"][...] = (log_tail(tested) < FLARE_LEVEL) & (tested.counts > tested.model)
         return {}

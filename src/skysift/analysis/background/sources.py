@@ -1,16 +1,18 @@
 """The cells that hold sources, which the background's windows leave out."""
 
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 
 import numpy as np
-from scipy.special import betainc
 
 from skysift.analysis.background.cells import read_window
 from skysift.analysis.background.windows import HOLE, SMALLEST
 from skysift.engine.cube_passes import BlockData, CubePass
 from skysift.engine.grid import Block
 from skysift.engine.passes import BlockOutput, Summary
+from skysift.kernels.negative_binomial import uncertain_log_tail
+from skysift.kernels.pixels import ModelSigma, Pixels
 from skysift.kernels.types import Floats
 from skysift.schema import Variable
 from skysift.sky.geometry import Geometry
@@ -72,11 +74,10 @@ class SourceCells(CubePass):
 
 
 def _is_excess(counts: Floats, model: Floats, error: Floats) -> Floats:
-    """1 where the negative binomial's upper tail is below LEVEL. That takes at least 3σ."""
-    chosen = np.flatnonzero(
-        (counts >= FEWEST_COUNTS) & (counts - model > 3 * np.sqrt(model + error**2)) & (model > 0)
-    )
-    n, mean, sigma = (values.ravel()[chosen] for values in (counts, model, error))
+    """1 where the counts are too many for a model with that error, and else 0."""
+    # Few apertures are 3σ high, and only those can be below LEVEL.
+    chosen = (counts >= FEWEST_COUNTS) & (model > 0) & (counts - model > 3 * np.sqrt(model + error**2))
     found = np.zeros(counts.shape)
-    found.ravel()[chosen] = betainc(n, (mean / sigma) ** 2, sigma**2 / (mean + sigma**2)) < LEVEL
+    log_p = uncertain_log_tail(Pixels(counts[chosen], model[chosen]), ModelSigma(error[chosen]))
+    found[chosen] = log_p < math.log(LEVEL)
     return found

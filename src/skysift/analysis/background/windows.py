@@ -27,7 +27,6 @@ class BackgroundWindow:
 
     radius: Length
     hole: Length | None
-    source_radii: float  # its radius in that unit
     is_wide: bool  # at least the user's `radius`
     is_smallest: bool
 
@@ -53,6 +52,11 @@ class Pyramid:
 
     grids: tuple[CellGrid, ...]
     source_radius: Length  # on the first grid
+
+    @property
+    def rounds(self) -> int:
+        """Of finding sources. Each uncovers more of an extended one, and is cheap without small windows."""
+        return 2 if self.grids[0].windows else 4
 
 
 def pyramid_of(
@@ -96,7 +100,6 @@ def pyramid_of(
             BackgroundWindow(
                 radius=on_cells(size, width),
                 hole=on_cells(HOLE * smallest, width) if i == 0 else None,
-                source_radii=size / source,
                 is_wide=size * _ROUNDING >= wide,
                 is_smallest=size == smallest,
             )

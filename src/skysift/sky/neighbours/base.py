@@ -50,7 +50,7 @@ class Surroundings(ABC):
         """The sums of some planes, none negative, over a disc around every place of the window.
 
         They are planes too, so they can be summed again. At the block's own pixels the result is
-        whole as long as the radii add up to no more than the reach.
+        whole as long as the radii add up to no more than the reach. It is 0 off the sky.
         """
 
     @abstractmethod

@@ -102,6 +102,8 @@ class PointSurroundings(Surroundings):
         for i in range(0, len(planes), 2):  # the kernel takes two at a time
             pair = planes[i : i + 2]
             sums += list(self._sums(pair[0], pair[-1], radius, leaves)[: len(pair)])
+        for values in sums:
+            values[self._off_sky] = 0
         return [values.take(self._points.of_place).reshape(self.sky.shape) for values in sums]
 
     def in_block(self, plane: NDArray[Any]) -> NDArray[Any]:
