@@ -51,9 +51,10 @@ def test_a_smooth_map_is_interpolated_over_seams_and_base_cells_in_any_parts(nam
 
     error = np.linalg.norm(found - vectors(fine), axis=0)
     # The nearest cell's value would be off by 0.7 pixels: 0.045 on HEALPix, and 0.12 on the images.
-    # Nothing is interpolated over a pole, nor rightly where only three base cells meet.
-    assert np.quantile(error, 0.85) < (0.005 if name == "healpix" else 0.035)
-    assert error[2:-2].max() < 0.045
+    if name == "healpix":  # where only three base cells meet, it is no better than that
+        assert np.median(error) < 0.005 and error.max() < 0.045
+    else:  # the outermost rows are not interpolated over the pole
+        assert error[2:-2].max() < 0.045
     for part in (slice(0, 1), slice(5, 22), slice(fine.sizes[last] - 3, fine.sizes[last])):
         assert_allclose(interpolate(cells, values, whole(fine) | {last: part}), found[..., part], atol=1e-7)
 

@@ -159,7 +159,7 @@ def _follow(
     )  # they may all lie in the window, which is that much smaller than the pool
     pooled = around.window_sums([scatter, template, light], window.radius * POOLED)
     sums = (values.ravel() for values in (counts, expected, *pooled))
-    follow_window(*sums, window.is_wide, window.is_smallest, layers)
+    follow_window(*sums, window.is_wide, window.hole is not None, window.is_smallest, layers)
 
 
 @dataclass(frozen=True, eq=False)
