@@ -41,7 +41,9 @@ def accuracy():
 
 def flat():
     alphas = (1e-3, 1e-4, 1e-5)
-    row = table("False sources on 20 flat skies, and with the true model", "a pixel", *(f"α = {a}" for a in alphas))
+    row = table(
+        "False sources on 20 flat skies, and with the true model", "a pixel", *(f"α = {a}" for a in alphas)
+    )
     for level in LEVELS:
         counts = np.random.default_rng(1000).poisson(level, (20, 200, 300))
         cube = xr.Dataset({"counts": (("time", "y", "x"), counts), "model": ("time", [level] * 20)})
@@ -54,20 +56,30 @@ def speed():
     """The same counts on each kind of grid."""
     sky = skysift.simulate((1800, 3600)).compute()
     header = sky.skysift.wcs.to_header()
-    changes = {"field": {"CDELT1": -0.001, "CDELT2": 0.001}, "Aitoff": {"CTYPE1": "GLON-AIT", "CTYPE2": "GLAT-AIT"}}
+    changes = {
+        "field": {"CDELT1": -0.001, "CDELT2": 0.001},
+        "Aitoff": {"CTYPE1": "GLON-AIT", "CTYPE2": "GLAT-AIT"},
+    }
     cubes = {"plate carrée": sky}
     with scratch() as folder:
         for name, cards in changes.items():
             fits.writeto(folder / f"{name}.fits", sky.counts.values, fits.Header({**header, **cards}))
             cubes[name] = skysift.read_fits(folder / f"{name}.fits").compute()
         np.save(folder / "cells.npy", np.resize(sky.counts.values, 12 * 512**2))
-        cubes["HEALPix"] = skysift.read_fits(folder / "cells.npy", ordering="nested", frame="galactic").compute()
-    row = table("In memory on one thread, CPU ns a pixel", "grid", "`scan`", "20 pixels", "in scans", "100 pixels")
+        cubes["HEALPix"] = skysift.read_fits(
+            folder / "cells.npy", ordering="nested", frame="galactic"
+        ).compute()
+    row = table(
+        "In memory on one thread, CPU ns a pixel", "grid", "`scan`", "20 pixels", "in scans", "100 pixels"
+    )
     for name, counts in cubes.items():
         cube = counts.assign(model=(counts.counts.dims, np.resize(sky.model.values, counts.counts.shape)))
         with dask.config.set(scheduler="synchronous"):
             scan = best(lambda cube=cube: skysift.scan(cube), 5).cpu
-            costs = [best(lambda cube=cube, r=r: skysift.background(cube, radius=r), 2).cpu for r in ("20px", "100px")]
+            costs = [
+                best(lambda cube=cube, r=r: skysift.background(cube, radius=r), 2).cpu
+                for r in ("20px", "100px")
+            ]
         each = [f"{seconds * 1e9 / cube.counts.size:.3g}" for seconds in (scan, *costs)]
         row(name, *each[:2], f"{costs[0] / scan:.0f}", each[2])
 
@@ -77,7 +89,15 @@ def memory():
     with scratch() as folder:
         skysift.simulate((3, 3600, 7200), output=folder / "cube.zarr")
         for radius in ("20px", "3deg"):
-            words = SKYSIFT, "background", folder / "cube.zarr", "--radius", radius, "-o", folder / f"{radius}.zarr"
+            words = (
+                SKYSIFT,
+                "background",
+                folder / "cube.zarr",
+                "--radius",
+                radius,
+                "-o",
+                folder / f"{radius}.zarr",
+            )
             cost = command(*words, repeats=1)
             row(radius, f"{cost.wall:.1f}", f"{cost.cpu:.1f}", f"{cost.megabytes:.0f}")
 

@@ -95,7 +95,9 @@ def geometries():
             fits.writeto(folder / f"{name}.fits", sky.counts.values, fits.Header({**header, **changes}))
         np.save(folder / "HEALPix.npy", np.resize(sky.counts.values, 12 * 256**2))
         cubes = {
-            name: skysift.read_fits(folder / f"{name}.fits").compute().assign(model=(sky.model.dims, sky.model.values))
+            name: skysift.read_fits(folder / f"{name}.fits")
+            .compute()
+            .assign(model=(sky.model.dims, sky.model.values))
             for name in ("field", "Aitoff")
         }
         cells = skysift.read_fits(folder / "HEALPix.npy", ordering="nested", frame="galactic").compute()

@@ -16,7 +16,7 @@ import skysift
 ROOT = Path(__file__).parents[1]
 PAGES = [
     "README.md",
-    *(f"docs/{name}.md" for name in ("statistics", "multiscale", "sources", "inputs")),
+    *(f"docs/{name}.md" for name in ("statistics", "multiscale", "sources", "background", "inputs")),
 ]
 
 

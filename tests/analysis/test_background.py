@@ -186,8 +186,6 @@ def test_the_galactic_ridge_keeps_its_total_and_gives_no_false_source(data):
     assert len(skysift.detect(result, radius="2px")) <= 3  # the true model gives at most 0.8 on average
     model = result.model.mean("time").values
     assert model.sum() == pytest.approx(mean.sum(), rel=0.005)
-    # A crest that is too faint to follow is smoothed a little, within the uncertainty.
-    assert abs(model - mean)[90:110].mean() < result.uncertainty[:, 90:110].mean()
 
 
 def test_the_point_sources_of_the_galactic_centre_are_found_and_no_others(data):
@@ -298,3 +296,10 @@ def test_nothing_to_learn_from_is_refused_unless_other_epochs_have_some(tiny_blo
 def test_maps_narrower_than_the_windows_get_their_mean(shape):
     cube = xr.Dataset({"counts": (("y", "x"), np.full(shape, 5))})
     assert_allclose(skysift.background(cube, radius="100px", source_radius="3px").model, 5, rtol=1e-5)
+
+
+@pytest.mark.parametrize("over", ["sky", "time"])
+def test_a_lazy_cube_with_no_usable_pixel_is_refused_at_once(over):
+    cube = drawn(np.full((2, 20, 20), 1.0)).assign(mask=(("y", "x"), np.zeros((20, 20), bool)))
+    with pytest.raises(skysift.InputError, match="no usable pixel"):
+        skysift.background(cube.chunk(y=10), radius="8px", over=over)

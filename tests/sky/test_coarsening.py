@@ -45,7 +45,10 @@ def test_each_pixel_is_summed_once_into_a_cell_that_lies_on_it(name, width):
 def test_a_smooth_map_is_interpolated_over_seams_and_base_cells_in_any_parts(name):
     fine = geometry_of(sky_cube(name)[0])
     cells = coarsening(fine, 2)
-    values, last = vectors(cells.coarse), list(fine.sizes)[-1]
+    number, *sums = cells.sums(
+        np.stack([np.ones(tuple(fine.sizes.values())), *vectors(fine)]), whole(cells.coarse)
+    )
+    values, last = sums / number, list(fine.sizes)[-1]
 
     found = interpolate(cells, values, whole(fine))
 

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from skysift.cube.arrays import Derived, broadcast_sizes
 from skysift.engine.cube_passes import BlockData, CubePass
-from skysift.engine.grid import Block, Grid
+from skysift.engine.grid import Block, Grid, fit_grid
 from skysift.engine.passes import BlockOutput, Summary
 from skysift.kernels.types import Floats
 from skysift.schema import Region, Variable
@@ -39,7 +39,7 @@ class SumPixels(CubePass):
     @cached_property
     def grid(self) -> Grid:  # type: ignore[override]
         """Each block has about the pixels that one of a pass over the pixels would have."""
-        fine = CubePass.grid.func(self)
+        fine = fit_grid(self.cube.sizes, self.arrays)
         shape = tuple((fine.sizes | self.cells.coarse.sizes).values())
         scaled = zip(fine.block_shape, shape, fine.shape, strict=True)
         block = tuple(math.ceil(side * cells / pixels) for side, cells, pixels in scaled)
@@ -74,7 +74,7 @@ def read_window(array: Array, window: Window, cache: Cache) -> Floats:
     layers = array.shape[: len(array.dims) - len(window.shape)]
     values = np.zeros((*layers, *window.shape))
     for piece in window.pieces:
-        values[..., *piece.target] = array.read(piece.source, cache)
+        values[(*[slice(None)] * len(layers), *piece.target)] = array.read(piece.source, cache)
     return values
 
 

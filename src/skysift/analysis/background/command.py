@@ -79,6 +79,9 @@ def background(
         estimate = functools.partial(model_over_sky, pyramid=pyramid)
 
     def passes(runner: Runner) -> list[Pass]:
-        return [estimate(runner, whole, sample), *copied_variables(selected, is_stored=output is not None)]
+        last = estimate(runner, whole, sample)
+        if last.levels and not any(last.levels.values()):  # it would refuse the cube, but a lazy one too late
+            last.describe(runner.summary(last))
+        return [last, *copied_variables(selected, is_stored=output is not None)]
 
     return MapPlan(selected, passes, also_reads=excluded, options={"exclude": recorded(exclude)})

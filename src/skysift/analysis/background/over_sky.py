@@ -125,7 +125,7 @@ class _Refine(LevelledPass):
         for plane in self.planes(block):
             cells = {name: array[plane] for name, array in values.items() if name != "estimate"}
             if "estimate" in values:
-                estimate = np.ascontiguousarray(values["estimate"][:, *plane])
+                estimate = np.stack([layer[plane] for layer in values["estimate"]])
             else:
                 ratio, variance = self.level(block, plane) or PlaneLevel(1.0, 1.0)
                 estimate = np.stack([np.full(around.sky.shape, start) for start in (ratio, 0.0, variance)])

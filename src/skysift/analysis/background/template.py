@@ -41,8 +41,8 @@ class SolidAngles(Array):
 
     def read(self, region: Region, cache: Cache) -> NDArray[Any]:
         height, width = self._geometry.sizes.values()
-        y, *x = (np.arange(part.start, part.stop, dtype=float) for part in self.slices(region))
-        y, x = np.broadcast_arrays(y[:, None], x[0] if x else (width - 1) / 2)
+        rows, *columns = (np.arange(part.start, part.stop, dtype=float) for part in self.slices(region))
+        y, x = np.broadcast_arrays(rows[:, None], columns[0] if columns else (width - 1) / 2)
         areas = self._at(x, y)
         # A pixel on a pole is half on the sky, and has the area of a whole one an eighth of a row further in.
         outer = np.isnan(areas)
