@@ -28,32 +28,60 @@ Values = Union[np.float64, Floats, "Array", "DataArray"]  # of the kind that the
 def log_pvalue(n: ArrayLike, lam: ArrayLike, uncertainty: ArrayLike | str | None = None) -> Values:
     """Return ln min(P(N ≤ n), P(N ≥ n)) for N ~ Poisson(lam), in float64.
 
-    `uncertainty` is the 1σ error of lam: in counts, or as a share such as "3%". N is then negative
-    binomial, with mean lam and variance lam + σ².
+    With an uncertainty σ, N is negative binomial, with mean lam and variance lam + σ². The error is below
+    1e-9·max(1, |ln p|), and the result is finite however far out n lies. Counts on a zero mean give -inf,
+    and NaN gives NaN. The arguments broadcast.
 
-    The error is below 1e-9·max(1, |ln p|), and the result is finite however far out n lies.
-    Counts on a zero mean give -inf, and NaN gives NaN. The arguments broadcast.
+    Parameters
+    ----------
+    n
+        The counts: whole numbers from 0 up.
+    lam
+        The model's expected counts.
+    uncertainty
+        The 1σ error of `lam`: numbers in counts, or a percentage of it such as "3%".
     """
     return _tested(_log_pvalue, n, lam, uncertainty)
 
 
 def pvalue(n: ArrayLike, lam: ArrayLike, uncertainty: ArrayLike | str | None = None) -> Values:
-    """Return min(P(N ≤ n), P(N ≥ n)), by the law of `log_pvalue`. Below 1e-308, use that."""
+    """Return min(P(N ≤ n), P(N ≥ n)), by the law of `log_pvalue`. Below 1e-308, use that.
+
+    Parameters
+    ----------
+    n, lam
+        The observed and the expected counts.
+    uncertainty
+        The 1σ error of `lam`: numbers in counts, or a percentage of it such as "3%".
+    """
     return _tested(_pvalue, n, lam, uncertainty)
 
 
 def onoff_log_pvalue(n_on: ArrayLike, n_off: ArrayLike, alpha: ArrayLike) -> Values:
     """Return ln of the smaller exact tail of n_on in Binomial(n_on + n_off, alpha/(1 + alpha)).
 
-    `alpha` is the on region's exposure over the off region's. This is the test that Li and Ma's
-    formula approximates. Counts where alpha is 0 give -inf, and NaN gives NaN. The arguments broadcast.
+    This is the test that the formula of Li and Ma (1983) approximates. Counts in the on region where
+    alpha is 0 give -inf, and NaN gives NaN. The arguments broadcast.
+
+    Parameters
+    ----------
+    n_on, n_off
+        The counts in the source region, and in a region with background alone.
+    alpha
+        The on region's exposure over the off region's.
     """
     return elementwise(_onoff, n_on, n_off, alpha)
 
 
 @checked
 def threshold(counts: ArrayLike, model: ArrayLike, alpha: Alpha = 1e-6) -> Values:
-    """Return counts - model where `pvalue` is below alpha/2, NaN where either is NaN, and else 0."""
+    """Return counts - model where `pvalue` is below alpha/2, NaN where either is NaN, and else 0.
+
+    Parameters
+    ----------
+    counts, model
+        The observed and the expected counts, which broadcast.
+    """
     return elementwise(functools.partial(_threshold, cut=log_cut(alpha / 2)), counts, model)
 
 
@@ -61,12 +89,25 @@ def skellam_log_pvalue(k: ArrayLike, mean1: ArrayLike, mean2: ArrayLike) -> Valu
     """Return ln min(P(K ≤ k), P(K ≥ k)) for K = N1 - N2, with Poisson counts of those means.
 
     The error is below 1e-8·max(1, |ln p|) for means from 0 to 1e9. An impossible k gives -inf.
+
+    Parameters
+    ----------
+    k
+        The difference of the two counts.
+    mean1, mean2
+        The expected counts of N1 and of N2.
     """
     return elementwise(_skellam, k, mean1, mean2)
 
 
 def to_sigma(signed_logp: ArrayLike) -> Values:
-    """Return the Gaussian deviate whose one tail is p, with the sign of `signed_logp`; 0 where p > 1/2."""
+    """Return the Gaussian deviate whose one tail is p, with the sign of `signed_logp`; 0 where p > 1/2.
+
+    Parameters
+    ----------
+    signed_logp
+        -log10 p, negative for a deficit, as a scan gives it.
+    """
     return elementwise(_sigma, signed_logp)
 
 
