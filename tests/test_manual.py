@@ -16,7 +16,10 @@ import skysift
 ROOT = Path(__file__).parents[1]
 PAGES = [
     "README.md",
-    *(f"docs/{name}.md" for name in ("statistics", "ps-map", "multiscale", "sources", "background", "inputs")),
+    *(
+        f"docs/{name}.md"
+        for name in ("statistics", "ps-map", "multiscale", "sources", "background", "inputs")
+    ),
 ]
 
 

@@ -11,11 +11,12 @@ from skysift.cube.selection import Cube
 from skysift.kernels.types import Floats
 from skysift.schema import Region
 from skysift.sky.image import ImageGeometry
-from skysift.sky.neighbours.tiles import EQUAL_AREA
 from skysift.sky.scales import even_metric, metrics_at, pixel_degrees
 from skysift.store.arrays import Array, Cache
 from skysift.store.checksum import digest
 from skysift.store.layout import Index
+
+_EQUAL_AREA = ("AIT", "MOL", "SFL", "PAR", "ZEA", "CEA", "HPX")
 
 
 def with_template(cube: Cube) -> Cube:
@@ -23,7 +24,7 @@ def with_template(cube: Cube) -> Cube:
     geometry = cube.geometry
     if cube.contents.model() is not None or not isinstance(geometry, ImageGeometry) or not geometry.on_sky:
         return cube
-    if geometry.wcs().wcs.ctype[0][5:8] in EQUAL_AREA or even_metric(geometry) is not None:
+    if geometry.wcs().wcs.ctype[0][5:8] in _EQUAL_AREA or even_metric(geometry) is not None:
         return cube
     return cube.with_arrays(cube.arrays | {"model": Product(cube.arrays["model"], SolidAngles(geometry))})
 

@@ -28,7 +28,7 @@ _BEARINGS = np.linspace(0, 2 * np.pi, 32, endpoint=False)
 _BATCH = 512  # tiles
 _NUDGE = 1e-3  # pixels, for derivatives
 
-EQUAL_AREA = ("AIT", "MOL", "SFL", "PAR", "ZEA", "CEA", "HPX")
+_EQUAL_AREA = ("AIT", "MOL", "SFL", "PAR", "ZEA", "CEA", "HPX")
 
 
 def _z_order(y: Indices, x: Indices) -> Indices:
@@ -195,7 +195,7 @@ class _TileSurroundings(PointSurroundings):
 
     def _solid_angles(self, vectors: Floats) -> Floats:
         wcs = self._geometry.wcs()
-        if wcs.wcs.ctype[0][5:] in EQUAL_AREA and not wcs.has_distortion:
+        if wcs.wcs.ctype[0][5:] in _EQUAL_AREA and not wcs.has_distortion:
             return np.ones(vectors.shape[1])
         nominal, sides = (math.radians(self._pixel_degrees) * _NUDGE) ** 2, []
         for nudge in np.eye(2) * _NUDGE:
