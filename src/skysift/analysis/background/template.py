@@ -8,10 +8,10 @@ from numpy.typing import NDArray
 
 from skysift.analysis.background.cells import Product
 from skysift.cube.selection import Cube
-from skysift.kernels.types import Floats
 from skysift.schema import Region
 from skysift.sky.image import ImageGeometry
-from skysift.sky.scales import even_metric, metrics_at, pixel_degrees
+from skysift.sky.projection import ImageProjection
+from skysift.sky.scales import even_metric
 from skysift.store.arrays import Array, Cache
 from skysift.store.checksum import digest
 from skysift.store.layout import Index
@@ -26,35 +26,27 @@ def with_template(cube: Cube) -> Cube:
         return cube
     if geometry.wcs().wcs.ctype[0][5:8] in _EQUAL_AREA or even_metric(geometry) is not None:
         return cube
-    return cube.with_arrays(cube.arrays | {"model": Product(cube.arrays["model"], SolidAngles(geometry))})
+    return cube.with_arrays(
+        cube.arrays | {"model": Product(cube.arrays["model"], SolidAngles(geometry, cube.label))}
+    )
 
 
 class SolidAngles(Array):
     """Of an image's pixels, relative to that at the reference point. It is 1 where they are off the sky."""
 
-    def __init__(self, geometry: ImageGeometry) -> None:
+    def __init__(self, geometry: ImageGeometry, label: str) -> None:
         wcs = geometry.wcs()
         matrix = wcs.pixel_scale_matrix
         by_row = wcs.wcs.ctype[0][5:8] in ("CAR", "MER", "CYP") and not wcs.wcs.lng and not matrix[1, 0]
         sizes = {"y": geometry.sizes["y"]} if by_row else geometry.sizes
         self.dims, self.shape, self.dtype = tuple(sizes), tuple(sizes.values()), np.dtype(np.float32)
-        self._geometry = geometry
+        self._projection = ImageProjection.of(geometry, label)
 
     def read(self, region: Region, cache: Cache) -> NDArray[Any]:
-        height, width = self._geometry.sizes.values()
-        rows, *columns = (np.arange(part.start, part.stop, dtype=float) for part in self.slices(region))
-        y, x = np.broadcast_arrays(rows[:, None], columns[0] if columns else (width - 1) / 2)
-        areas = self._at(x, y)
-        # A pixel on a pole is half on the sky, and has the area of a whole one an eighth of a row further in.
-        outer = np.isnan(areas)
-        if outer.any():
-            areas[outer] = self._at(x[outer], y[outer] + np.sign(height / 2 - y[outer]) / 8)
+        projection, middle = self._projection, self._projection.sizes["x"] // 2
+        pixels = {"x": slice(middle, middle + 1)} | dict(zip(self.dims, self.slices(region), strict=True))
+        areas = projection.vectors_and_areas(pixels, projection.frame)[1] / projection.scale**2
         return np.nan_to_num(areas, nan=1.0).astype(self.dtype).reshape(self.shape_of(region))
-
-    def _at(self, x: Floats, y: Floats) -> Floats:
-        metrics = metrics_at(self._geometry, x, y)
-        squared = metrics[..., 0, 0] * metrics[..., 1, 1] - metrics[..., 0, 1] ** 2
-        return np.sqrt(np.abs(squared)) / (pixel_degrees(self._geometry) or 1) ** 2
 
     def touches(self, region: Region) -> Iterator[tuple[Array, Index]]:
         return iter(())
@@ -63,4 +55,4 @@ class SolidAngles(Array):
         return iter(())
 
     def identity(self) -> str:
-        return digest(self._geometry)
+        return digest(self._projection.geometry)
