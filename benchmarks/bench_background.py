@@ -12,7 +12,7 @@ from timing import SKYSIFT, best, command, run, scratch, table
 import skysift
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
-from backgrounds import KINDS, scores
+from backgrounds import KINDS, TROUBLES, scores, steady_sky
 
 LEVELS = (0.003, 0.03, 0.3, 1, 3, 10, 100)
 SEEDS = range(1000, 1005)
@@ -50,6 +50,18 @@ def flat():
         both = skysift.background(cube[["counts"]], radius="20px"), cube
         rows = ([len(skysift.detect(one, radius="2px", alpha=alpha)) for one in both] for alpha in alphas)
         row(level, *(f"{estimated} / {known}" for estimated, known in rows))
+
+
+def over_time():
+    title = "`background --over time`, then `detect --radius 2px`, on ten draws of twenty steady sources"
+    row = table(title, "epochs", "exposure", "most rows", "worst total")
+    for trouble in TROUBLES:
+        for with_exposure in (True, False):
+            cubes = (steady_sky(trouble, with_exposure, seed) for seed in range(1000, 1010))
+            models = [skysift.background(cube, radius="3px", over="time") for cube in cubes]
+            most = max(len(skysift.detect(one, radius="2px")) for one in models)
+            worst = max(abs(float(one.model.sum() / one.counts.sum()) - 1) for one in models)
+            row(trouble, "given" if with_exposure else "none", most, f"{worst:.1%}")
 
 
 def speed():
@@ -103,4 +115,4 @@ def memory():
 
 
 if __name__ == "__main__":
-    run(accuracy, flat, speed, memory)
+    run(accuracy, flat, over_time, speed, memory)

@@ -11,6 +11,8 @@ import skysift
 SHAPE = (200, 300)
 Y, X = np.indices(SHAPE)
 KINDS = ("flat", "ridge", "clumps", "gradient", "steps", "clouds")
+STEADY_SHAPE, EPOCHS = (96, 96), 24
+TROUBLES = ("none", "gaps", "partial epochs", "future epochs", "background flare")
 
 
 def _log_uniform(rng, low, high):
@@ -60,9 +62,9 @@ def faint_sources(mean, rng):
     for y, x in places:
         near = np.s_[int(y) - 7 : int(y) + 8, int(x) - 7 : int(x) + 8]
         squared = (Y[near] - y) ** 2 + (X[near] - x) ** 2
-        spot = np.exp(-squared / (2 * sigma**2))
+        profile = np.exp(-squared / (2 * sigma**2))
         in_aperture = (5.3 * np.sqrt(13 * mean[int(y), int(x)]) + 4) * rng.uniform(0.85, 1.35)
-        light[near] += in_aperture * spot / spot[squared < 13 / np.pi].sum()
+        light[near] += in_aperture * profile / profile[squared < 13 / np.pi].sum()
     return light, places
 
 
@@ -104,3 +106,30 @@ def scores(kinds, levels, seeds, alpha=1e-6):
     """A `Score` of arrays."""
     every = [score(kind, level, seed, alpha) for kind in kinds for level in levels for seed in seeds]
     return Score(*np.array(every).T)
+
+
+def spot(shape, y, x, sigma=1.2):
+    rows, columns = np.indices(shape)
+    return np.exp(-((rows - y) ** 2 + (columns - x) ** 2) / (2 * sigma**2)) / (2 * np.pi * sigma**2)
+
+
+def steady_mean(trouble, rng, background=0.1):
+    """The expected counts of twenty steady sources, and the share of each epoch that was observed."""
+    sources = sum(counts * spot(STEADY_SHAPE, *rng.uniform(5, 91, 2)) for counts in np.geomspace(5, 500, 20))
+    live, level = np.ones(EPOCHS), np.ones(EPOCHS)
+    if trouble == "gaps":
+        live[rng.choice(EPOCHS, 7, replace=False)] = 0
+    elif trouble == "partial epochs":
+        live = np.where(rng.random(EPOCHS) < 0.5, rng.uniform(0.1, 1, EPOCHS), 1)
+    elif trouble == "future epochs":
+        live[9:] = 0
+    elif trouble == "background flare":
+        level[rng.integers(EPOCHS - 2) + np.arange(3)] = 8
+    return live[:, None, None] * (sources + background * level[:, None, None]), live
+
+
+def steady_sky(trouble, with_exposure, seed, background=0.1):
+    rng = np.random.default_rng([seed, TROUBLES.index(trouble)])
+    mean, live = steady_mean(trouble, rng, background)
+    cube = xr.Dataset({"counts": (("time", "y", "x"), rng.poisson(mean))})
+    return cube.assign(exposure=("time", 500 * live)) if with_exposure else cube

@@ -3,7 +3,7 @@ import pytest
 import xarray as xr
 from astropy.coordinates import SkyCoord
 from astropy.io import fits
-from backgrounds import KINDS, scores
+from backgrounds import KINDS, TROUBLES, scores, spot, steady_sky
 from numpy.testing import assert_allclose, assert_array_equal
 from samples import make_cube, save
 from skies import all_sky, galactic_centre, header, on_image, pixel_centres, sky_cube
@@ -22,11 +22,6 @@ def tiny_background_blocks(tiny_blocks, monkeypatch):
 def drawn(mean, seed=0, **coords):
     dims = ("time", "y", "x")[-mean.ndim :]
     return xr.Dataset({"counts": (dims, np.random.default_rng(seed).poisson(mean))}, coords)
-
-
-def spot(shape, y, x, sigma=1.2):
-    rows, columns = np.indices(shape)
-    return np.exp(-((rows - y) ** 2 + (columns - x) ** 2) / (2 * sigma**2)) / (2 * np.pi * sigma**2)
 
 
 @pytest.mark.parametrize("template", ["model", "exposure"])
@@ -303,3 +298,31 @@ def test_a_lazy_cube_with_no_usable_pixel_is_refused_at_once(over):
     cube = drawn(np.full((2, 20, 20), 1.0)).assign(mask=(("y", "x"), np.zeros((20, 20), bool)))
     with pytest.raises(skysift.InputError, match="no usable pixel"):
         skysift.background(cube.chunk(y=10), radius="8px", over=over)
+
+
+@pytest.mark.parametrize("with_exposure", [True, False])
+@pytest.mark.parametrize("trouble", TROUBLES)
+def test_over_time_a_steady_sky_keeps_its_totals_and_has_no_flares(trouble, with_exposure):
+    cube = steady_sky(trouble, with_exposure, seed=200)
+
+    result = skysift.background(cube, radius="3px", over="time")
+
+    assert len(skysift.detect(result, radius="2px")) <= 2
+    counts, model = (result[name].sum(["y", "x"]).values for name in ("counts", "model"))
+    assert model.sum() == pytest.approx(counts.sum(), rel=0.03)
+    assert (abs(model - counts) <= 0.03 * counts + 4 * np.sqrt(counts)).all()
+
+
+def test_over_time_the_model_beside_a_bright_source_is_not_raised():
+    mean = np.broadcast_to(0.02 + 30000 * spot((60, 60), 30, 30), (12, 60, 60))
+    apart = np.hypot(*(np.indices((60, 60)) - 30))
+
+    model = skysift.background(drawn(mean), radius="3px", over="time").model.values
+
+    assert model[:, (apart > 7) & (apart < 12)].mean() == pytest.approx(0.02, rel=0.25)
+
+
+def test_over_time_a_few_counts_in_one_of_two_epochs_are_no_flare():
+    cube = drawn(np.full((2, 60, 60), 0.003))
+    cube.counts[0, 30, 30] = 6  # a steady source does that once in 64 times
+    assert not len(skysift.detect(skysift.background(cube, radius="3px", over="time"), radius="2px"))

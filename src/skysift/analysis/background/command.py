@@ -4,8 +4,9 @@ import functools
 from collections.abc import Mapping
 from typing import Annotated, Any
 
+from skysift.analysis.background.epochs import check_epochs
 from skysift.analysis.background.over_sky import model_over_sky
-from skysift.analysis.background.over_time import check_epochs, model_over_time
+from skysift.analysis.background.over_time import model_over_time
 from skysift.analysis.background.result import copied_variables
 from skysift.analysis.background.template import with_template
 from skysift.analysis.background.windows import pyramid_of
@@ -26,7 +27,7 @@ def _check(options: Mapping[str, Any]) -> None:
         raise OptionError("--min-radius is for windows on the sky. Leave it out with --over time.")
 
 
-@analysis(version=3, check=_check)
+@analysis(version=4, check=_check)
 def background(
     cube: CubeArgument,
     *,
@@ -72,7 +73,7 @@ def background(
     sample = whole.without([*map(whole.on_bands, excluded)])
     wide, source = length(radius), length(source_radius or "2px")
     if over == "time":
-        check_epochs(whole)
+        check_epochs(whole, "--over time")
         estimate = functools.partial(model_over_time, radius=wide, source_radius=source)
     else:
         pyramid = pyramid_of(whole.geometry, wide, source, length(min_radius) if min_radius else None)

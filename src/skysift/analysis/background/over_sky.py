@@ -46,7 +46,13 @@ _ESTIMATE = ("ratio", "wings", "variance")  # the layers of an estimate; the var
 
 
 def model_over_sky(runner: Runner, cube: Cube, sample: Cube, pyramid: Pyramid) -> ScaleTemplate:
-    """Make the estimate from the pixels of `sample`, and give the pass that applies it to those of `cube`.
+    """Make the estimate from the pixels of `sample`, and give the pass that applies it to those of `cube`."""
+    estimate, factors = estimate_over_sky(runner, sample, pyramid)
+    return _FromSky(cube, factors, ResultForm.of(cube), estimate)
+
+
+def estimate_over_sky(runner: Runner, sample: Cube, pyramid: Pyramid) -> tuple[Array, Levels]:
+    """Give the ratio of counts to template and its error, as layers, and each plane's factor on both.
 
     Sources are first sought against the ring around each cell, and then against an estimate without those.
     """
@@ -64,7 +70,7 @@ def model_over_sky(runner: Runner, cube: Cube, sample: Cube, pyramid: Pyramid) -
     sums = runner.summary(_EstimateSums(cells.with_arrays(kept | {"estimate": estimate})))
     own = {key: level_of(*pair) or PlaneLevel(1.0, 0.0) for key, pair in sums.items()}
     factors = {key: level and own[key] for key, level in levels.items()}
-    return _FromSky(cube, factors, ResultForm.of(cube), interpolated(_RatioAndError(estimate), first))
+    return interpolated(_RatioAndError(estimate), first), factors
 
 
 def _parted(cells: Cube, sources: Array) -> Cube:

@@ -1,122 +1,150 @@
 """The estimate from the other epochs, in which steady sources are part of the model."""
 
-import dataclasses
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from skysift.analysis.background.levels import PlaneSums, levels_of
+from skysift.analysis.background.cells import read_window
+from skysift.analysis.background.epochs import FieldEpochs, sum_of_epochs, survey_field
+from skysift.analysis.background.levels import Levels
+from skysift.analysis.background.over_sky import estimate_over_sky
 from skysift.analysis.background.result import ResultForm, ScaleTemplate
+from skysift.analysis.background.windows import in_one_unit, pyramid_of
 from skysift.analysis.trials import tested_pixels
 from skysift.cube.selection import Cube
-from skysift.engine.cube_passes import BlockData, CleanCube, CubePass, summed_by_dask
+from skysift.engine.cube_passes import BlockData, CubePass, summed_by_dask
 from skysift.engine.grid import Block
 from skysift.engine.passes import BlockOutput, Summary
 from skysift.engine.runners import Runner
-from skysift.errors import InputError
-from skysift.kernels.pixels import Pixels
-from skysift.kernels.poisson import log_tail
+from skysift.kernels.negative_binomial import uncertain_log_tail
 from skysift.kernels.types import Floats
-from skysift.schema import Variable
+from skysift.kernels.windows import follow_window, weighted_chi_squared
+from skysift.schema import Variable, place_in
 from skysift.sky.lengths import Length
 from skysift.sky.neighbours.base import Surroundings
-from skysift.sky.neighbours.choosing import for_discs, widest_on_grid
-from skysift.sky.scales import in_degrees
+from skysift.sky.neighbours.choosing import for_discs
 from skysift.store.arrays import Array
 
-ENOUGH_COUNTS, FEWEST_COUNTS = 1000, 50  # for a window not to grow, and not to borrow from its plane
-GROWTH = (4, 2)
-ROUNDS = 2  # of finding flares
-BRIGHTER, FAINTER = math.log(0.03), math.log(1e-5)  # the ln p at which a smaller window overrules
-FLARE_LEVEL = math.log(1e-5)
-
-
-def check_epochs(cube: Cube) -> None:
-    if cube.sizes.get("time", 1) < 2:
-        raise InputError(
-            f"--over time needs two or more epochs, but {cube.label} has one. Ingest with --stack time."
-        )
+DIFFUSE_RADIUS = 10  # source radii: the `radius` of the diffuse background's estimate
+FLARE_LEVEL = math.log(1e-6)  # of the apertures that the other epochs' models leave out
+MOST_ODDS = 1e3  # of an epoch's exposure to that of the others, as where there are none
 
 
 def model_over_time(
     runner: Runner, cube: Cube, sample: Cube, radius: Length, source_radius: Length
 ) -> ScaleTemplate:
-    """Estimate, find flares in the sum of the bands, and estimate again without them."""
+    """Estimate from the pixels of `sample`, find flares in the bands' sum, and estimate without them."""
     geometry = cube.geometry
-    pixel = Length(1.0 if radius.in_pixels else in_degrees(Length(1, True), geometry), radius.in_pixels)
-    room = max(widest_on_grid(geometry) / radius.value, 1) if radius.in_pixels else math.inf
-    wider = tuple(radius * min(factor, room) for factor in GROWTH)
-    ladder = (radius * 2 ** (-step / 2) for step in range(40))
-    # Down to the pixel itself, which alone has the shape of a steady source.
-    smaller = (radius, *(size for size in ladder if radius.value > size.value >= pixel.value), pixel * 0.01)
-    wide, narrow = for_discs(geometry, wider[0]), for_discs(geometry, source_radius)
+    radius, source_radius = in_one_unit(geometry, radius, source_radius)
+    image = sum_of_epochs(runner, sample)
+    bands = survey_field(runner, sample, image, source_radius)
+    pyramid = pyramid_of(geometry, source_radius * DIFFUSE_RADIUS, source_radius, None)
+    diffuse, factors = estimate_over_sky(runner, image, pyramid)
+    levels: Levels = {
+        f"{epoch},{band}".rstrip(","): factor
+        for epoch in range(cube.sizes["time"])
+        for band, factor in factors.items()
+    }
+    wide = for_discs(geometry, Length(3 * radius.value + source_radius.value, radius.in_pixels))
 
-    def without(flares: list[Array]) -> _FromOtherEpochs:
-        steady = sample.without(flares)
-        staged = runner.stage(CleanCube(dataclasses.replace(steady, summed=("time", *steady.summed))))
-        every = Cube(cube.label, {name: staged[name] for name in ("counts", "model")})
-        levels = levels_of(runner.summary(PlaneSums(steady)), has_epochs=True)
-        form = ResultForm.of(cube)
+    def estimate(steady: Cube, all_epochs: Cube) -> _FromOtherEpochs:
         return _FromOtherEpochs(
-            cube, levels, form, summed_by_dask(steady), every, wider, smaller, nearby=wide
+            cube,
+            levels,
+            ResultForm.of(cube),
+            sample=summed_by_dask(steady),
+            all_epochs=all_epochs,
+            diffuse=diffuse,
+            bands=bands,
+            radius=radius,
+            source_radius=source_radius,
+            nearby=wide,
         )
 
-    estimate = without([])
-    for _ in range(ROUNDS):
-        staged = {"counts": cube.arrays["counts"], **runner.stage(estimate)}
-        arrays = {name: staged[name] for name in ("counts", "model")}
-        trial = Cube(cube.label, arrays, None, ("energy",) * ("energy" in cube.sizes))
-        estimate = without([runner.stage(_FlareApertures(trial, nearby=narrow))["flares"]])
-    return estimate
+    staged = {"counts": cube.arrays["counts"], **runner.stage(estimate(sample, image))}
+    arrays = {name: staged[name] for name in ("counts", "model", "uncertainty")}
+    trial = Cube(cube.label, arrays, None, ("energy",) * ("energy" in cube.sizes))
+    steady = sample.without(
+        [runner.stage(_FlareApertures(trial, nearby=for_discs(geometry, source_radius)))["flares"]]
+    )
+    return estimate(steady, sum_of_epochs(runner, steady))
 
 
 @dataclass(frozen=True, eq=False)
 class _FromOtherEpochs(ScaleTemplate):
+    """The diffuse background and the steady sources on it, each at its level in the epoch."""
+
     sample: Cube  # the pixels that the sums may use
     all_epochs: Cube  # their sum over time
-    wider: tuple[Length, ...]
-    smaller: tuple[Length, ...]
+    diffuse: Array  # its ratio to the template in that sum, but for the factors in `levels`
+    bands: Sequence[FieldEpochs]
+    radius: Length
+    source_radius: Length
 
-    nanoseconds = 300.0
-    working_bytes = 128
+    nanoseconds = 150.0
+    working_bytes = 200
 
     @property
     def arrays(self) -> Iterable[Array]:
-        return [array for cube in (self.sample, self.cube, self.all_epochs) for array in cube.arrays.values()]
+        cubes = (self.sample, self.cube, self.all_epochs)
+        return [self.diffuse, *(array for cube in cubes for array in cube.arrays.values())]
 
     def scaled(self, block: Block, data: BlockData, template: NDArray[Any], out: BlockOutput) -> None:
         around, leading = self.surroundings(block), self.leading(block)
         own = self.sample.window(around.window(leading), data.cache)
-        bands = {dim: part for dim, part in leading.items() if dim != "time"}
-        every = self.all_epochs.window(around.window(bands), data.cache)
-        others = every.counts - own.counts, np.maximum(every.model - own.model, 0)
+        timeless = around.window({dim: part for dim, part in leading.items() if dim != "time"})
+        every, diffuse = (
+            self.all_epochs.window(timeless, data.cache),
+            read_window(self.diffuse, timeless, data.cache)[0],
+        )
         for plane in self.planes(block):
-            level = self.level(block, plane)
-            ratio, counts = self._ratio(
-                around, others[0][plane], others[1][plane], level.ratio if level else 1.0
-            )
-            out["model"][plane] = template[plane] * ratio
-            out["uncertainty"][plane] = out["model"][plane] / np.sqrt(counts)
+            place, band, factor = place_in(block.region, plane), plane[1:], self.level(block, plane)
+            field, epoch = self.bands[place.get("energy", 0)], place["time"]
+            levels = field.background[epoch], field.sources[epoch]
+            # The exposure of the other epochs, as the background and as the sources have had it.
+            least = every.model[band] / MOST_ODDS
+            exposures = [np.maximum(every.model[band] - level * own.model[plane], least) for level in levels]
+            rate = diffuse[band] * (factor.ratio if factor else 0.0)
+            smooth = rate * exposures[0]
+            steady = self._steady(around, every.counts[band] - own.counts[plane], smooth)
 
-    def _ratio(
-        self, around: Surroundings, counts: Floats, template: Floats, level: float
-    ) -> tuple[Floats, Floats]:
-        """The ratio in the widest window that no smaller one contradicts, and the counts that it rests on."""
-        sums = (around.own(around.disc_sums(counts, template, size)) for size in (*self.wider, *self.smaller))
-        n, t = next(sums)
-        lacking = np.maximum(FEWEST_COUNTS - n, 0)
-        ratio, basis = (n + lacking) / (t + lacking / level), n + lacking
-        for step, (n, t) in enumerate(sums, 1):
-            log_p, brighter = log_tail(Pixels(n, ratio * t, t > 0)), n > ratio * t
-            disagrees = (log_p < np.where(brighter, BRIGHTER, FAINTER)) & ~(brighter & (n < 3))
-            taken = disagrees | ((n >= ENOUGH_COUNTS) & (t > 0) & (step <= len(self.wider)))
-            basis = np.where(taken, n + (disagrees & ~brighter), basis)
-            ratio = np.where(taken, basis / np.where(taken, t, 1), ratio)
-        return ratio, basis
+            ratio = levels[0] * rate * _over(np.minimum(steady, smooth), smooth, 1.0)
+            ratio += levels[1] * _over(np.maximum(steady - smooth, 0), exposures[1], 0.0)
+            out["model"][plane] = template[plane] * around.in_block(ratio)
+            # A steady source may be anywhere, so an aperture is only known as well as its own counts tell.
+            variance = 1 / np.maximum(
+                around.in_block(around.window_sums([steady], self.source_radius)[0]), 1 / MOST_ODDS
+            )
+            variance += 1 / (field.counts[epoch] + 1) if field.varies else 0
+            out["uncertainty"][plane] = out["model"][plane] * np.sqrt(variance)
+
+    def _steady(self, around: Surroundings, counts: Floats, smooth: Floats) -> Floats:
+        """The other epochs' expected counts: `smooth`, corrected in apertures and then in single pixels."""
+        layers = np.stack([smooth.ravel(), np.zeros(smooth.size), np.zeros(smooth.size)])
+        steady, used, scatter = (
+            layers[0].reshape(smooth.shape),
+            (smooth > 0).astype(float),
+            np.empty(smooth.shape),
+        )
+        (pixels,) = around.window_sums([used], self.radius)
+        for is_pixel in (False, True):
+            sums = [counts, steady.copy()] if is_pixel else around.window_sums([counts, steady], self.radius)
+            found, expected = (values.ravel() for values in sums)
+            weighted_chi_squared(found, expected, used.ravel(), scatter.ravel())
+            (pooled,) = around.window_sums([scatter], self.radius)
+            no_wings = np.zeros(smooth.size)
+            follow_window(
+                found, expected, pooled.ravel(), pixels.ravel(), no_wings, False, False, False, layers
+            )
+        return steady
+
+
+def _over(numerator: Floats, denominator: Floats, otherwise: float) -> Floats:
+    return np.divide(numerator, denominator, out=np.full(numerator.shape, otherwise), where=denominator > 0)
 
 
 @dataclass(frozen=True, eq=False)
@@ -128,6 +156,8 @@ class _FlareApertures(CubePass):
         return {"flares": Variable("bool")}
 
     def compute(self, block: Block, data: BlockData, out: BlockOutput) -> Summary:
-        tested, _ = tested_pixels(self, block, data)
-        out["flares"][...] = (log_tail(tested) < FLARE_LEVEL) & (tested.counts > tested.model)
+        tested, sigma = tested_pixels(self, block, data)
+        out["flares"][...] = (uncertain_log_tail(tested, sigma) < FLARE_LEVEL) & (
+            tested.counts > tested.model
+        )
         return {}

@@ -59,22 +59,25 @@ class Pyramid:
         return 2 if self.grids[0].windows else 4
 
 
+def in_one_unit(geometry: Geometry, *sizes: Length) -> list[Length]:
+    """In the unit of the first, but as angles on a whole sky, whose poles and rims the grid does not join."""
+    is_plain = isinstance(geometry, ImageGeometry) and not (geometry.edges().wraps or geometry.has_rim())
+    in_pixels = sizes[0].in_pixels and is_plain
+    if in_pixels and all(size.in_pixels for size in sizes):
+        return list(sizes)
+    pixel = in_degrees(Length(1, True), geometry)
+    return [Length(size.value * pixel ** (size.in_pixels - in_pixels), in_pixels) for size in sizes]
+
+
 def pyramid_of(
     geometry: Geometry, radius: Length, source_radius: Length, min_radius: Length | None
 ) -> Pyramid:
     """Windows in steps of √2, two on each grid. Each spans a few cells, so wide ones cost the least."""
-    # Discs on the grid would neither meet at the poles of a whole sky nor join its rims.
-    is_plain = isinstance(geometry, ImageGeometry) and not (geometry.edges().wraps or geometry.has_rim())
-    pixel = Length(1.0, True)
-    if not (radius.in_pixels and is_plain):
-        pixel = Length(in_degrees(pixel, geometry), False)
-
-    def pixels(size: Length) -> float:
-        if size.in_pixels:
-            return size.value
-        return size.value / (in_degrees(pixel, geometry) if pixel.in_pixels else pixel.value)
-
-    wide, source, least = pixels(radius), pixels(source_radius), pixels(min_radius) if min_radius else 0.0
+    pixel, *lengths = in_one_unit(
+        geometry, radius, Length(1.0, True), source_radius, min_radius or radius * 0
+    )[1:]
+    source, least = (size.value / pixel.value for size in lengths)
+    wide = radius.value if radius.in_pixels else radius.value / pixel.value
     if 2 * source > wide * _ROUNDING:
         raise OptionError(
             f"radius is {radius}, but it must be at least twice the source radius, {source_radius}. Raise "
