@@ -24,6 +24,7 @@ PAGES = [
             "multiscale",
             "sources",
             "forward-model",
+            "background",
             "inputs",
             "mosaics",
             "regions",
