@@ -128,7 +128,7 @@ def test_files_may_be_compressed_and_remote(tmp_path, ending):
         ("a.csv", b"Sources\nname,east,north\na,1,2\n", "no columns RA and DEC"),
         ("a.csv", b"ra,dec\n1,2\ninf,3\n", "inf in row 2"),
         ("a.reg", b"icrs\nblob(1,2,3)\n", "'blob' is unknown"),
-        ("a.csv.gz", gzip.compress(PLAIN.encode())[:-9], "cannot be read"),
+        ("a.csv.gz", gzip.compress(PLAIN.encode(), mtime=0)[:-9], "cannot be read"),
         ("a.ecsv", b"# %ECSV 1.0\n# ---\n# datatype: 3\nra dec\n1 2\n", "cannot be read"),
     ],
 )
