@@ -7,6 +7,7 @@ import numpy as np
 from skysift.engine.cube_passes import CubePass
 from skysift.engine.grid import Block
 from skysift.engine.passes import Rows
+from skysift.errors import InputError
 from skysift.kernels.peaks import SUPPORT, centroids, highest_within
 from skysift.kernels.pixels import Pixels
 from skysift.kernels.types import Floats
@@ -16,6 +17,15 @@ from skysift.sky.lengths import Length
 from skysift.sky.neighbours.base import TOLERANCE
 from skysift.sky.scales import in_degrees, pixel_degrees
 from skysift.sky.sphere import chord
+
+MOST_SOURCES = 2_000_000
+
+
+def check_count(sources: int) -> None:
+    if sources > MOST_SOURCES:
+        raise InputError(
+            f"There are over {MOST_SOURCES:,} sources, so the model is wrong all over. Check with scan."
+        )
 
 
 def by_pixels(pass_: CubePass) -> bool:

@@ -1,12 +1,18 @@
 """The rows that blocks found, as a table with sky positions and units."""
 
+import itertools
 from typing import Any
 
 import numpy as np
-import xarray as xr
-from astropy.coordinates import SkyCoord
+from astropy.coordinates import SkyCoord, position_angle
 from astropy.table import Column, Table
 
+from skysift.analysis.sources.catalogue_passes import as_sources
+from skysift.analysis.sources.deblending import Deblender
+from skysift.analysis.sources.peak_search import by_pixels
+from skysift.cube.selection import Cube
+from skysift.engine.cube_passes import CubePass
+from skysift.sky.charts import Chart
 from skysift.sky.geometry import Geometry
 from skysift.sky.healpix import HealpixGeometry
 from skysift.sky.scales import pixel_degrees
@@ -31,11 +37,27 @@ _MEANINGS = {
     "amplitude_err": ("count", "its error"),
     "flux": (None, "photon flux"),
     "flux_err": (None, "its error"),
+    "position_major": ("deg", "semi-major axis of the 1 sigma ellipse"),
+    "position_minor": ("deg", "its semi-minor axis"),
+    "position_angle": ("deg", "of the major axis, east of north in ICRS; without a sky, from +y to -x"),
+    "index": (None, "the spectrum is E^-index"),
+    "index_err": (None, "its error; blank if it was fixed"),
+    "extent": ("deg", "sigma of the source's own Gaussian; 0 for a point"),
+    "extent_err": ("deg", "its error"),
+    "ts_extent": (None, "what an extent gains over a point"),
+    "flags": (None, "any of blended, edge, not_converged and poor_fit"),
 }
+_LENGTHS = ("position_err", "position_major", "position_minor", "extent", "extent_err")
+_MISFIT = 4.5  # σ by which a ring around a source may be off
+_SEEN = 0.9  # the share of its light that a source must have on usable pixels
 
 
-def source_table(found: Table, geometry: Geometry, coords: xr.Dataset, in_pixels: bool) -> Table:
-    rows = {name: found[name].value for name in found.colnames}
+def aperture_table(cube: Cube, found: Table, pass_: CubePass) -> Table:
+    rows, geometry, in_pixels = (
+        {name: found[name].value for name in found.colnames},
+        cube.geometry,
+        by_pixels(pass_),
+    )
     pixel, position, errors = rows.pop("pixel"), rows.pop("position").reshape(-1, 3), rows.pop("error")
     planes = {dim: rows.pop(dim) for dim in found.colnames if dim in rows and dim not in _MEANINGS}
     columns = _positions(geometry, pixel, position, in_pixels)
@@ -45,15 +67,70 @@ def source_table(found: Table, geometry: Geometry, coords: xr.Dataset, in_pixels
     errors = errors if in_pixels else np.degrees(errors) / scale
     errors = np.sqrt(errors**2 + 1 / (12 * np.maximum(rows["counts"], 1)) + 0.01**2)
     columns["position_err"] = errors * scale
-    columns |= {"counts": rows.pop("counts").astype(np.int64), "model": (model := rows.pop("model"))}
-    columns |= {"excess": columns["counts"] - model, **rows}
+    columns |= _excess(rows.pop("counts"), rows.pop("model")) | rows
+    return _table(cube, columns, pixel, planes)
 
+
+def fitted_table(cube: Cube, deblender: Deblender, found: Table, _: CubePass) -> Table:
+    footprints, sources = deblender.footprints, as_sources(found)
+    chart, geometry = footprints.forward.chart, cube.geometry
+    columns = _positions(geometry, sources["pixel"], sources["point"], not chart.on_sphere)
+    unit = (pixel_degrees(geometry) or 1.0) / chart.pixel_size
+    columns["position_err"] = unit * np.sqrt(sources["major"] * sources["minor"])
+    columns |= _excess(found["counts"].value, found["model"].value)
+    exposure = sources["exposure"] if "exposure" in cube.arrays else 1.0
+    columns |= {
+        "significance": np.sqrt(sources["ts"]),
+        "ts": sources["ts"],
+        "amplitude": sources["flux"] * exposure,
+        "amplitude_err": sources["flux_err"] * exposure,
+        "flux": sources["flux"],
+        "flux_err": sources["flux_err"],
+        "position_major": unit * sources["major"],
+        "position_minor": unit * sources["minor"],
+        "position_angle": _position_angles(chart, sources, columns),
+    }
+    if footprints.forward.spectrum.has_index:
+        columns["index"] = sources["index"]
+        columns["index_err"] = sources["index_err"] if deblender.free_index else np.full(len(sources), np.nan)
+    columns |= {name: unit * sources[name] for name in ("extent", "extent_err")}
+    columns["ts_extent"] = sources["ts_extent"]
+    is_poor = (found["misfit"].value > _MISFIT) | (sources["extent"] > 0.99 * footprints.widest)
+    flags = {
+        "blended": sources["blended"] != 0,
+        "edge": sources["seen"] < _SEEN,
+        "not_converged": sources["converged"] == 0,
+        "poor_fit": is_poor | (columns["excess"] <= 0),
+    }
+    words = [" ".join(itertools.compress(flags, row)) for row in zip(*flags.values(), strict=True)]
+    columns["flags"] = np.array(words, str)
+    return _table(cube, columns, sources["pixel"], {"time": sources["epoch"]} if "time" in cube.sizes else {})
+
+
+def _excess(counts: Any, model: Any) -> dict[str, Any]:
+    return {"counts": counts.astype(np.int64), "model": model, "excess": counts - model}
+
+
+def _position_angles(chart: Chart, sources: np.ndarray, columns: dict[str, Any]) -> Any:
+    ahead = sources["point"] + 1e-3 * chart.pixel_size * sources["axis"]
+    ahead = _positions(chart.geometry, sources["pixel"], ahead, not chart.on_sphere)
+    if "ra" in columns:
+        ends = (np.radians(place[name]) for place in (columns, ahead) for name in ("ra", "dec"))
+        return position_angle(*ends).deg % 180
+    if "x" in columns:
+        return np.degrees(np.arctan2(columns["x"] - ahead["x"], ahead["y"] - columns["y"])) % 180
+    return np.full(len(sources), np.nan)
+
+
+def _table(cube: Cube, columns: dict[str, Any], pixel: Any, planes: dict[str, Any]) -> Table:
+    geometry, coords = cube.geometry, cube.coords
     table = Table()
     for name, values in columns.items():
         units, meaning = _MEANINGS[name]
         if name.startswith("flux"):
-            units = found[name].unit
-        elif name == "position_err" and not pixel_degrees(geometry):
+            per = cube.contents.units("exposure")
+            units = (per and f"1 / ({per})") if "exposure" in cube.arrays else "count"
+        elif name in _LENGTHS and not pixel_degrees(geometry):
             units = "pix"
         table[name] = Column(values, unit=units, description=meaning)
     for dim, index in planes.items():

@@ -1,0 +1,194 @@
+"""A catalogue by iterated joint fits: seed, fit neighbours together, and search the residual again.
+
+Every step follows from the list as the step before left it, so no result depends on the blocks.
+"""
+
+import dataclasses
+import functools
+import math
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+from scipy.sparse import csr_array
+from scipy.sparse.csgraph import connected_components
+
+from skysift.analysis.sources.catalogue_passes import (
+    Checks,
+    Discs,
+    Part,
+    Refit,
+    Seeds,
+    as_sources,
+    in_space,
+    pairs_within,
+)
+from skysift.analysis.sources.deblending import SOURCE, Deblender
+from skysift.analysis.sources.false_sources import by_fits
+from skysift.analysis.sources.field import full_reach
+from skysift.analysis.sources.footprints import Footprints
+from skysift.analysis.sources.peak_search import PeakSearch, check_count
+from skysift.analysis.sources.ts_map import source_fits
+from skysift.analysis.tallies import check_totals
+from skysift.analysis.trials import law_of
+from skysift.cube.selection import Cube
+from skysift.engine.passes import Pass
+from skysift.engine.runners import Runner
+from skysift.kernels.types import Floats, Indices
+from skysift.sky.lengths import Length
+
+_SEED_SHARE = 0.5  # of min_ts: a source between pixels, or with another spectrum, shows less in the TS map
+_MOST_OWN, _MOST_BESIDE = 6, 8  # sources in one fit
+_MOST_SEARCHES, _MOST_REFITS = 12, 6  # the second for each of the first
+_MOST_TRIES = 2  # of a seed at one pixel
+_SHIFT = 0.1  # σ by which a change must be able to move a neighbour, for that to be refitted
+_RISE = 0.5  # σ by which it must be able to raise the residual, for that to be searched again
+
+
+@dataclass(frozen=True, eq=False)
+class Cataloguer:
+    cube: Cube
+    deblender: Deblender
+    index: float  # of the seeds
+    separation: Length | None
+
+    @property
+    def footprints(self) -> Footprints:
+        return self.deblender.footprints
+
+    def passes(self, runner: Runner) -> list[Pass]:
+        """Run the searches and the fits, and give the pass that lists the result."""
+        search = self._first_search(runner)
+        result = runner.run(search)
+        warnings, tested = check_totals(self.cube, result.summary["totals"]), result.summary["tested"]
+        known, unsettled, searches = np.zeros(0, SOURCE), np.zeros(0, bool), 1
+        tries: Counter[tuple[int, int]] = Counter()
+        while True:
+            seeds = as_sources(search.joined_rows(result.rows))
+            places = list(zip(seeds["epoch"].tolist(), seeds["pixel"].tolist(), strict=True))
+            tries.update(places)
+            seeds = seeds[np.array([tries[place] <= _MOST_TRIES for place in places], bool)]
+            if not len(seeds):
+                break
+            check_count(len(known) + len(seeds))
+            known = np.concatenate([known, seeds])
+            unsettled = np.append(unsettled, np.ones(len(seeds), bool))
+            known, unsettled, changed = self._settled(known, unsettled, search, runner)
+            if not len(changed.radii):
+                break
+            if searches == _MOST_SEARCHES:
+                warnings.append(
+                    f"New sources still turned up in search {searches} of the residual, so the list is not "
+                    "complete. The model or the PSF is probably wrong: check with scan."
+                )
+                break
+            search, searches = dataclasses.replace(search, known=known, changed=changed), searches + 1
+            result = runner.run(search)
+        known["converged"][unsettled] = False
+        parts = [Part(np.array([row]), np.zeros(0, np.int64)) for row in self._listed(known)]
+        told = {
+            "sources": len(parts),
+            "tested": tested,
+            "expected_false": by_fits(self.deblender, tested),
+            "min_ts": self.deblender.min_ts,
+            **law_of(self.cube),
+            "separation": str(self.separation or self.footprints.as_length(self.footprints.core)),
+            "searches": searches,
+            "warnings": warnings,
+        }
+        return [Checks(self.cube, self.footprints, search.exposure, search.scales, known, parts, told)]
+
+    def _first_search(self, runner: Runner) -> Seeds:
+        footprints = self.footprints
+        apart = footprints.as_length(max(2 * footprints.core, 1.5 * footprints.forward.chart.pixel_size))
+        peaks = PeakSearch.of(self.cube.geometry, apart, apart * 0.25)
+        kind = functools.partial(
+            Seeds,
+            footprints=footprints,
+            search=peaks,
+            least_ts=_SEED_SHARE * self.deblender.min_ts,
+            index=self.index,
+            known=np.zeros(0, SOURCE),
+            changed=None,
+        )
+        passes = source_fits(self.cube, footprints.forward, peaks.halo, kind)
+        (search,) = passes(runner) if callable(passes) else passes
+        assert isinstance(search, Seeds)
+        return search
+
+    def _settled(
+        self, known: np.ndarray, unsettled: np.ndarray, search: Seeds, runner: Runner
+    ) -> tuple[np.ndarray, np.ndarray, Discs]:
+        """Refit until no source moves another. Also gives those that still do, and where to search again."""
+        footprints, changed = self.footprints, [Discs(np.zeros((0, 4)), np.zeros(0))]
+        for _ in range(_MOST_REFITS):
+            order = np.lexsort((*known["point"].T, known["pixel"], known["epoch"]))
+            known, unsettled = known[order], unsettled[order]
+            if not (parts := list(_parts(known, footprints.links(known), unsettled))):
+                break
+            refit = Refit(self.cube, footprints, search.exposure, search.scales, known, parts, self.deblender)
+            rows = refit.joined_rows(runner.run(refit).rows)
+            fitted, change = as_sources(rows), rows["change"]
+            kept = np.delete(known, np.concatenate([part.own for part in parts]))
+            is_real, was_seed = fitted["flux"] > 0, fitted["is_seed"] != 0
+            known = np.concatenate([kept, fitted[is_real]])
+            # A source that was fitted together with another has taken that one's change into account.
+            numbers = np.append(np.full(len(kept), -1), rows["part"][is_real])
+            movers, moved = pairs_within(*self._discs(fitted, change, _SHIFT), in_space(known))
+            unsettled = np.append(np.zeros(len(kept), bool), rows["is_restless"][is_real])
+            unsettled[moved[numbers[moved] != rows["part"][movers]]] = True
+            # The last search saw no seed, so one that was refused changes nothing.
+            news = np.where(rows["is_new"], np.sqrt(fitted["ts"].clip(0)), change) * ~was_seed
+            discs = self._discs(fitted, news, _RISE)
+            wider = discs.radii + footprints.of(search.search.separation)
+            changed.append(Discs(discs.centres[news > _RISE], wider[news > _RISE]))
+        return known, unsettled, Discs(*map(np.concatenate, zip(*changed, strict=True)))
+
+    def _discs(self, sources: np.ndarray, change: Floats, least: float) -> Discs:
+        """Where changes of so many σ may be felt as `least` σ."""
+        radii = self.footprints.overlap_radii(sources, least / np.maximum(change, least))
+        return Discs(in_space(sources), np.minimum(radii, full_reach(sources)) * (change > least))
+
+    def _listed(self, known: np.ndarray) -> Indices:
+        """The rows that no stronger one within the user's `separation` hides."""
+        if self.separation is None:
+            return np.arange(len(known))
+        points, rank = in_space(known), np.argsort(np.argsort(-known["ts"], kind="stable"))
+        first, second = pairs_within(points, np.full(len(known), self.footprints.of(self.separation)), points)
+        return np.setdiff1d(np.arange(len(known)), first[rank[second] < rank[first]])
+
+
+def _parts(known: np.ndarray, links: Floats, wanted: np.ndarray) -> Iterator[Part]:
+    """The groups of linked sources that hold a wanted one. A crowd is cut into parts that overlap."""
+    if not wanted.any():
+        return
+    points = in_space(known)
+    first, second = pairs_within(points, links, points)
+    graph = csr_array((np.ones(len(first)), (first, second)), (len(known),) * 2)
+    graph = graph + graph.T
+    labels = connected_components(graph, directed=False)[1]
+    rows = np.flatnonzero(np.isin(labels, labels[wanted]))
+    rows = rows[np.argsort(labels[rows], kind="stable")]
+    for crowd in np.split(rows, np.flatnonzero(np.diff(labels[rows])) + 1):
+        if len(crowd) <= _MOST_OWN:
+            yield Part(crowd, crowd[:0])
+            continue
+        for own in _cut(crowd, points):
+            if wanted[own].any():
+                linked = [graph.indices[graph.indptr[row] : graph.indptr[row + 1]] for row in own]
+                beside = np.setdiff1d(np.concatenate(linked), own).astype(np.int64)
+                apart = np.linalg.norm(points[beside, None] - points[own], axis=2).min(axis=1)
+                yield Part(own, np.sort(beside[np.argsort(apart, kind="stable")[:_MOST_BESIDE]]))
+
+
+def _cut(rows: Indices, points: Floats) -> Iterator[Indices]:
+    """Compact sets of few sources, cut at the widest gap near the middle, so that close pairs stay whole."""
+    if len(rows) <= _MOST_OWN:
+        yield np.sort(rows)
+        return
+    along = points[rows, np.ptp(points[rows], axis=0).argmax()]
+    order, quarter = np.argsort(along, kind="stable"), math.ceil(len(rows) / 4)
+    middle = quarter + int(np.diff(along[order])[quarter - 1 : len(rows) - quarter].argmax())
+    for half in np.split(rows[order], [middle]):
+        yield from _cut(half, points)

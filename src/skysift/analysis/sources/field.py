@@ -1,0 +1,121 @@
+"""The usable pixels of a piece of sky in one epoch, as a fit of sources needs them."""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+
+from skysift.cube.selection import Cube
+from skysift.errors import InputError
+from skysift.kernels.drawing import draw_sources
+from skysift.kernels.group_fit import EXTENT_SIGMAS, draw_on_pixels
+from skysift.kernels.mesh import Mesh, find_pixels
+from skysift.kernels.types import Floats, Indices
+from skysift.models.conditions import checked_scales
+from skysift.models.forward import ForwardModel
+from skysift.schema import extent
+from skysift.sky.neighbours.base import Surroundings
+from skysift.store.arrays import Array, Cache
+
+# All that decides a source's counts. Lengths are in the chart's unit, and `reach` is that of its PSF's wings.
+SHAPE = [("point", "f8", (3,)), *((name, "f8") for name in ("scale", "extent", "reach", "flux", "index"))]
+
+
+@dataclass(frozen=True, eq=False)
+class Field:
+    """Its arrays are by plane and pixel, with 0 where a voxel is not usable. A plane is a band, or their sum."""
+
+    forward: ForwardModel
+    numbers: Indices  # of its pixels in the flattened sky, rising
+    of_place: Indices  # the pixel at each place of the window, or -1
+    counts: Floats
+    model: Floats
+    uncertainty: Floats | None
+    exposure: Floats  # by band
+    scales: Floats  # of the PSF, by pixel
+
+    @staticmethod
+    def read(
+        cube: Cube,
+        forward: ForwardModel,
+        exposure: Array | None,
+        scales: Array | None,
+        around: Surroundings,
+        epoch: int,
+        cache: Cache,
+    ) -> "Field":
+        """`exposure` is from `band_exposure`, and `scales` from `scale_map`."""
+        chart, bands = forward.chart, len(forward.spectrum)
+        leading = {"time": slice(epoch, epoch + 1), "energy": slice(0, bands)}
+        window = around.window({dim: part for dim, part in leading.items() if dim in cube.sizes})
+        numbers = np.full(around.sky.shape, -1)
+        for piece in around.sky.pieces:
+            numbers[piece.target] = chart.pixels_in(dict(piece.source)).reshape(extent(piece.source))
+        pixels = cube.window(window, cache)
+        counts, model = (np.reshape(values, (-1, numbers.size)) for values in pixels[:2])
+        seen = np.flatnonzero((model > 0).any(axis=0))
+        distinct, first, inverse = np.unique(numbers.ravel()[seen], return_index=True, return_inverse=True)
+        places, of_place = seen[first], np.full(numbers.size, -1)
+        of_place[seen] = inverse
+
+        def at_places(values: Floats) -> Floats:
+            return values.reshape(-1, numbers.size).take(places, axis=1).astype(np.float64, copy=False)
+
+        def spread(array: Array | None, over: dict[str, slice]) -> Floats:
+            if array is None:
+                return np.ones((bands if over else 1, len(places)))
+            own = around.window(over)
+            values = np.zeros(own.shape)
+            for piece in own.pieces:
+                values[piece.target] = array.aligned(piece.source, (*over, *chart.geometry.sizes), cache)
+            return at_places(values)
+
+        usable, errors = at_places(model) > 0, None
+        exposed = spread(exposure, leading)
+        exposed = np.where(usable & (exposed > 0), exposed, 0.0)
+        if np.isinf(exposed).any():
+            raise InputError(f"{cube.label}: the exposure is infinite somewhere. Mend it, or mask there.")
+        if "uncertainty" in cube.arrays:
+            errors = np.where(usable, np.abs(at_places(cube.values("uncertainty", window, cache))), 0.0)
+        widths = checked_scales(cube.label, spread(scales, {})[0])
+        return Field(
+            forward, distinct, of_place, at_places(counts) * usable, at_places(model), errors, exposed, widths
+        )
+
+    @cached_property
+    def mesh(self) -> Mesh:
+        return self.forward.chart.mesh(self.numbers)
+
+    def within(self, points: Floats, radii: Floats) -> Indices:
+        """The pixels in any of some discs, in rising order."""
+        found = np.empty(len(self.numbers) + 1, np.int64)
+        discs = [
+            found[: find_pixels(self.mesh, np.array(point), float(radius), found)].copy()
+            for point, radius in zip(points, radii, strict=True)
+        ]
+        pixels = np.sort(np.concatenate(discs))
+        return pixels[np.diff(pixels, prepend=-1) > 0]
+
+    def distances(self, point: Floats, pixels: Indices) -> Floats:
+        offsets = self.mesh.centres[pixels, :3] - point
+        return np.sqrt(np.einsum("ij,ij->i", offsets, offsets))
+
+    def expected(self, sources: np.ndarray, pixels: Indices | None = None) -> Floats:
+        """The counts of sources that have the fields `SHAPE`, by plane, on some pixels or on all."""
+        exposure = self.exposure if pixels is None else self.exposure.take(pixels, axis=1)
+        light = np.zeros(exposure.shape)
+        if len(sources) and light.size:
+            shapes = np.column_stack(
+                [sources["point"], sources["scale"], sources["extent"], full_reach(sources)]
+            )
+            spectra = sources["flux"][:, None] * self.forward.spectrum.shares_of(sources["index"])
+            if pixels is None:
+                draw_sources(self.forward.arrays, self.mesh, shapes, spectra, light)
+            else:
+                draw_on_pixels(self.forward.arrays, self.mesh, pixels, shapes, spectra, light)
+        light *= exposure
+        return light if len(light) == len(self.counts) else light.sum(axis=0, keepdims=True)
+
+
+def full_reach(sources: np.ndarray) -> Floats:
+    return sources["reach"] + EXTENT_SIGMAS * sources["extent"]
