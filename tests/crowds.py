@@ -10,7 +10,9 @@ EDGES = np.array([1.0, 3.0, 10.0, 30.0])
 def king(shape, x, y, scale=1.0):
     """The share of a source's light in each pixel, by Gauss-Legendre nodes."""
     nodes, core = np.array([-0.5, 0.5]) / np.sqrt(3), 3.0 * scale
-    dy, dx = ((np.arange(size)[:, None] + nodes - at) ** 2 / core**2 for size, at in zip(shape, (y, x), strict=True))
+    dy, dx = (
+        (np.arange(size)[:, None] + nodes - at) ** 2 / core**2 for size, at in zip(shape, (y, x), strict=True)
+    )
     light = sum((1 + a[:, None] + b) ** -1.8 for a in dy.T for b in dx.T)
     return light * 0.8 / (4 * np.pi * core**2)
 
@@ -24,7 +26,12 @@ def cluster(shape, x, y, sigma):
 def draws(light, count, seed, background=0.1):
     """Each epoch is one draw."""
     counts = np.random.default_rng(seed).poisson(background + light, (count, *light.shape))
-    return xr.Dataset({"counts": (("time", "y", "x"), counts), "model": (("time", "y", "x"), np.full(counts.shape, background))})
+    return xr.Dataset(
+        {
+            "counts": (("time", "y", "x"), counts),
+            "model": (("time", "y", "x"), np.full(counts.shape, background)),
+        }
+    )
 
 
 def crowded_field(side, count, seed, brightest=1e5):
@@ -44,7 +51,9 @@ def crowded_field(side, count, seed, brightest=1e5):
     model = np.array([0.06, 0.03, 0.01])[:, None, None] * exposure
 
     def light(i):
-        return spectra[i, :, None, None] * (exposure * king(shape, x[i], y[i], scale[round(y[i]), round(x[i])]))
+        return spectra[i, :, None, None] * (
+            exposure * king(shape, x[i], y[i], scale[round(y[i]), round(x[i])])
+        )
 
     total = model + sum(map(light, range(count)))
     worth = np.zeros(count)
@@ -62,3 +71,28 @@ def crowded_field(side, count, seed, brightest=1e5):
         {"energy_min": ("energy", EDGES[:-1]), "energy_max": ("energy", EDGES[1:])},
     )
     return cube, {"x": x, "y": y, "flux": flux, "index": index, "ts": worth}
+
+
+def against_truth(table, truth):
+    """The figures by which a catalogue of `crowded_field` is judged."""
+    dx, dy = (table[axis].value[:, None] - truth[axis] for axis in "xy")
+    apart, among = np.hypot(dx, dy), np.hypot(*(truth[axis][:, None] - truth[axis] for axis in "xy"))
+    is_isolated = np.sort(among, axis=1)[:, 1] > 10
+    wanted = is_isolated & (truth["ts"] > 60)
+    nearest, rows = apart.argmin(axis=1), np.arange(len(table))
+    good = wanted[nearest] & (apart.min(axis=1) < 4)
+    angle, dx, dy = np.radians(table["position_angle"].value), dx[rows, nearest], dy[rows, nearest]
+    along, across = dy * np.cos(angle) - dx * np.sin(angle), dx * np.cos(angle) + dy * np.sin(angle)
+    chi2 = (along / table["position_major"].value) ** 2 + (across / table["position_minor"].value) ** 2
+    figures = {
+        "rows": len(table),
+        "wanted": int(wanted.sum()),
+        "found": np.mean(apart.min(axis=0)[wanted] < 4),
+        "spurious": np.mean(apart.min(axis=1) > 4),
+        "extended": np.mean(table["extent"] > 0),
+        "in_ellipse": np.mean(chi2[good] < 2.279),
+    }
+    for name in ("flux", "index"):
+        pulls = ((table[name].value - truth[name][nearest]) / table[f"{name}_err"].value)[good]
+        figures |= {f"{name}_mean": pulls.mean(), f"{name}_width": pulls.std()}
+    return figures

@@ -8,9 +8,10 @@ import click
 from skysift.cli.layout import fields, table
 from skysift.schema import DECIMALS
 from skysift.store.folder import without_credentials
-from skysift.wording import printable, some
+from skysift.wording import number_text, printable, some
 
 _EXACT = "The model is taken as exact."
+_DIGITS = {"flux": 4, "flux_err": 2} | dict.fromkeys(("significance", "index", "extent", "match_distance"), 3)
 _REASONS = {
     "no_position": "without a sky position",
     "sky": "outside the map",
@@ -90,14 +91,25 @@ def multiscale(summary: Mapping[str, Any]) -> None:
 
 def detect(summary: Mapping[str, Any]) -> None:
     if rows := summary["strongest"]:
-        table(
-            list(rows[0]),
-            ([f"{v:.{DECIMALS[k]}f}" if k in DECIMALS else v for k, v in r.items()] for r in rows),
-        )
+        # One pair of sky coordinates leaves room for the fluxes, and an empty column says nothing.
+        hidden = {"glon", "glat"} | ({"excess"} if "flux" in rows[0] else set())
+        hidden |= {name for name in ("extent", "flags") if not any(row.get(name) for row in rows)}
+        names = [name for name in rows[0] if name not in hidden]
+        table(names, ([_source_cell(name, row[name]) for name in names] for row in rows))
+    if len(rows) < summary["sources"]:
+        click.echo(f"These are the strongest {len(rows)}. The table that -o writes has them all.")
     click.echo(
-        f"{summary['sources']:,} sources. A true model gives at most {summary['expected_false']:.2g} on "
-        "average."
+        f"{some(summary['sources'], 'source')}. Chance alone would give about "
+        f"{number_text(float(format(summary['expected_false'], '.2g')))}."
     )
+
+
+def _source_cell(name: str, value: Any) -> Any:
+    if name in DECIMALS:
+        return f"{value:.{DECIMALS[name]}f}"
+    if name in _DIGITS:
+        return number_text(float(f"{value:.{_DIGITS[name]}g}"))
+    return value
 
 
 def info(described: Mapping[str, Any]) -> None:

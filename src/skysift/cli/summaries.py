@@ -7,14 +7,17 @@ from skysift.engine.summaries import summary_of
 from skysift.schema import POSITION_COLUMNS
 
 STRONGEST = 20
+_SHOWN = (
+    *("time", *POSITION_COLUMNS, "excess", "significance", "flux", "flux_err", "index", "extent", "flags"),
+    *("match_name", "match_distance", "matched"),
+)
 
 
 def summary_to_print(result: Any) -> dict[str, Any]:
     """That of a source table has its strongest rows too."""
     if not hasattr(result, "colnames"):
         return summary_of(result)
-    wanted = ("time", *POSITION_COLUMNS, "excess", "significance", "match_name", "match_distance")
-    names = [name for name in wanted if name in result.colnames]
+    names = [name for name in _SHOWN if name in result.colnames]
     strongest = [{name: row[name].item() for name in names} for row in result[:STRONGEST]]
     return {**summary_of(result), "strongest": strongest}
 

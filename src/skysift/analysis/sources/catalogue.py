@@ -33,7 +33,6 @@ from skysift.analysis.sources.ts_map import source_fits
 from skysift.analysis.tallies import check_totals
 from skysift.analysis.trials import law_of
 from skysift.cube.selection import Cube
-from skysift.engine.passes import Pass
 from skysift.engine.runners import Runner
 from skysift.kernels.types import Floats, Indices
 from skysift.sky.lengths import Length
@@ -57,7 +56,7 @@ class Cataloguer:
     def footprints(self) -> Footprints:
         return self.deblender.footprints
 
-    def passes(self, runner: Runner) -> list[Pass]:
+    def passes(self, runner: Runner) -> list[Checks]:
         """Run the searches and the fits, and give the pass that lists the result."""
         search = self._first_search(runner)
         result = runner.run(search)
@@ -112,7 +111,7 @@ class Cataloguer:
             known=np.zeros(0, SOURCE),
             changed=None,
         )
-        passes = source_fits(self.cube, footprints.forward, peaks.halo, kind)
+        passes = source_fits(self.cube, footprints.for_seeds(), peaks.halo, kind)
         (search,) = passes(runner) if callable(passes) else passes
         assert isinstance(search, Seeds)
         return search

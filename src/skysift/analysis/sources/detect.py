@@ -7,13 +7,14 @@ from dataclasses import dataclass
 from typing import Annotated, Any
 
 import numpy as np
-from astropy.coordinates import SkyCoord
 from astropy.table import Table
 
 from skysift.analysis.corrections import Correction, Cut, with_cut
 from skysift.analysis.sources.catalogue import Cataloguer
 from skysift.analysis.sources.deblending import Deblender
+from skysift.analysis.sources.false_sources import by_apertures
 from skysift.analysis.sources.footprints import Footprints
+from skysift.analysis.sources.matching import KnownSources, add_matches, read_known_sources
 from skysift.analysis.sources.peak_search import PeakSearch, check_count
 from skysift.analysis.sources.table import aperture_table, fitted_table
 from skysift.analysis.sources.ts_map import scale_arrays
@@ -36,11 +37,11 @@ from skysift.cube.selection import Cube, select
 from skysift.engine.cube_passes import BlockData, CubePass
 from skysift.engine.grid import Block
 from skysift.engine.passes import BlockOutput, Pass, Summary
-from skysift.engine.plans import Passes
+from skysift.engine.plans import Call, Passes
+from skysift.engine.runners import Runner
 from skysift.engine.targets import analysis
 from skysift.errors import OptionError
 from skysift.formats.maps.psf import Psf
-from skysift.formats.tables import catalogues
 from skysift.formats.tables.catalogues import TableLike
 from skysift.formats.tables.plans import TableOutput, TablePlan
 from skysift.kernels.negative_binomial import uncertain_log_tail
@@ -119,7 +120,7 @@ def detect(
     known = None
     if match is not None:
         sky_of(selected.coords)  # which refuses a cube with no sky
-        known = catalogues.read_known(match, selected.coords)
+        known = read_known_sources(match, selected.coords)
     least = None if separation is None else length(separation)
     if psf is None:
         passes = _by_apertures(selected, length(radius), least, alpha, correction)
@@ -156,13 +157,18 @@ def _by_apertures(
 
 @dataclass(frozen=True)
 class _Catalogue(TablePlan):
-    known: tuple[SkyCoord, Any] | None  # the positions and names to match
+    known: KnownSources | None
     tabulate: Callable[[Table, Any], Table]  # from the rows and their pass
 
     def finish(self, rows: Table, pass_: Pass) -> Table:
         table = self.tabulate(rows, pass_)
         if self.known is not None:
-            catalogues.add_matches(table, self.known)
+            add_matches(table, self.known)
+        return table
+
+    def _table(self, call: Call, runner: Runner) -> Table:
+        table = super()._table(call, runner)
+        table.meta["summary"]["sources"] = len(table)  # peaks in different blocks may have been one source
         return table
 
 
@@ -201,10 +207,13 @@ class _Apertures(CubePass):
         return total
 
     def describe(self, total: Summary) -> dict[str, Any]:
+        assert self.nearby is not None
         warnings = check_totals(self.cube, total.pop("totals"))
         return {
             **total,
-            "expected_false": total["tested"] * self.cut.p,
+            "expected_false": by_apertures(
+                total["tested"], self.cut.p, self.search.size(self.nearby.reach, True)
+            ),
             **self.cut.describe(),
             **law_of(self.cube),
             "separation": str(self.search.separation),

@@ -3,9 +3,24 @@
 import math
 
 import numpy as np
+from scipy.special import ndtr, ndtri
 
 from skysift.analysis.sources.deblending import Deblender
 from skysift.analysis.sources.group import INDICES
+
+
+def by_apertures(tested: int, chance: float, radius: float) -> float:
+    """The apertures above the cut, over the number of those in one peak. `radius` is in pixels.
+
+    That number is Siegmund and Yakir's (2007), for a scan in steps along two axes.
+    """
+    if not 0 < chance < 0.5:
+        return tested * chance
+    loss = min(2 / (math.pi * radius), 1.0)  # of the correlation, in a step of one pixel
+    half = -float(ndtri(chance)) * math.sqrt(loss / 2)
+    below, density = float(ndtr(half)), math.exp(-half * half / 2) / math.sqrt(2 * math.pi)
+    along = 2 * half * (below - 0.5) / (half * below + density)
+    return tested * chance * along**2
 
 
 def by_fits(deblender: Deblender, tested: int) -> float:

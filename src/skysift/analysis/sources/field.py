@@ -23,7 +23,7 @@ SHAPE = [("point", "f8", (3,)), *((name, "f8") for name in ("scale", "extent", "
 
 @dataclass(frozen=True, eq=False)
 class Field:
-    """Its arrays are by plane and pixel, with 0 where a voxel is not usable. A plane is a band, or their sum."""
+    """Arrays are by plane and pixel, with 0 where a voxel is unusable. A plane is a band, or their sum."""
 
     forward: ForwardModel
     numbers: Indices  # of its pixels in the flattened sky, rising
@@ -103,18 +103,21 @@ class Field:
     def expected(self, sources: np.ndarray, pixels: Indices | None = None) -> Floats:
         """The counts of sources that have the fields `SHAPE`, by plane, on some pixels or on all."""
         exposure = self.exposure if pixels is None else self.exposure.take(pixels, axis=1)
-        light = np.zeros(exposure.shape)
-        if len(sources) and light.size:
-            shapes = np.column_stack(
-                [sources["point"], sources["scale"], sources["extent"], full_reach(sources)]
-            )
-            spectra = sources["flux"][:, None] * self.forward.spectrum.shares_of(sources["index"])
-            if pixels is None:
-                draw_sources(self.forward.arrays, self.mesh, shapes, spectra, light)
-            else:
-                draw_on_pixels(self.forward.arrays, self.mesh, pixels, shapes, spectra, light)
-        light *= exposure
+        light = exposure * (light_on(self.forward, self.mesh, sources, pixels) if exposure.size else 0.0)
         return light if len(light) == len(self.counts) else light.sum(axis=0, keepdims=True)
+
+
+def light_on(forward: ForwardModel, mesh: Mesh, sources: np.ndarray, pixels: Indices | None = None) -> Floats:
+    """Σ flux·w·P by band, on some pixels of a mesh or on all."""
+    light = np.zeros((len(forward.spectrum), len(mesh.order if pixels is None else pixels)))
+    if len(sources):
+        shapes = np.column_stack([sources["point"], sources["scale"], sources["extent"], full_reach(sources)])
+        spectra = sources["flux"][:, None] * forward.spectrum.shares_of(sources["index"])
+        if pixels is None:
+            draw_sources(forward.arrays, mesh, shapes, spectra, light)
+        else:
+            draw_on_pixels(forward.arrays, mesh, pixels, shapes, spectra, light)
+    return light
 
 
 def full_reach(sources: np.ndarray) -> Floats:

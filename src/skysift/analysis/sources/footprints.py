@@ -20,6 +20,17 @@ _WIDEST_CORES = 8.0
 
 
 @dataclass(frozen=True, eq=False)
+class _Core(ForwardModel):
+    """A forward model whose trial sources end early."""
+
+    end: float
+
+    @property
+    def least_reach(self) -> float:
+        return self.end
+
+
+@dataclass(frozen=True, eq=False)
 class Footprints:
     """Lengths are in the chart's unit. Sources have a `scale` and an `extent`."""
 
@@ -37,6 +48,15 @@ class Footprints:
         """The greatest extent."""
         widest = _WIDEST_CORES * max(self.core, self.forward.chart.pixel_size)
         return min(widest, 0.2) if self.forward.chart.on_sphere else widest
+
+    def for_seeds(self) -> ForwardModel:
+        """A seed needs only a decision, so its TS leaves out the far wings, which cost most and add least."""
+        forward = self.forward
+        if isinstance(forward.psf, ImagePsf):
+            return forward
+        point = np.array([(1.0, 0.0)], [("scale", "f8"), ("extent", "f8")])
+        end = min(max(float(self.links(point)[0]), 2.5 * self.core), forward.least_reach)
+        return _Core(forward.chart, forward.psf, forward.spectrum, end)
 
     def of(self, length: Length) -> float:
         chart = self.forward.chart

@@ -3,6 +3,8 @@
 from dataclasses import dataclass
 
 import numpy as np
+from astropy.table import Table
+from scipy.spatial import cKDTree
 
 from skysift.engine.cube_passes import CubePass
 from skysift.engine.grid import Block
@@ -10,7 +12,7 @@ from skysift.engine.passes import Rows
 from skysift.errors import InputError
 from skysift.kernels.peaks import SUPPORT, centroids, highest_within
 from skysift.kernels.pixels import Pixels
-from skysift.kernels.types import Floats
+from skysift.kernels.types import Floats, Indices
 from skysift.schema import place_in
 from skysift.sky.geometry import Geometry
 from skysift.sky.lengths import Length
@@ -58,6 +60,20 @@ class PeakSearch:
     def halo(self) -> Length:
         unit = self.separation.in_pixels
         return Length(max(self.separation.value, SUPPORT * self.size(self.sigma, unit)) * TOLERANCE, unit)
+
+    def distinct(self, found: Table, in_pixels: bool) -> Indices:
+        """The rows whose refined position is not that of a more significant one.
+
+        Peaks on either side of a source, as with a gap through it, are both refined to its centre.
+        """
+        if not len(found):
+            return np.zeros(0, np.int64)
+        same = min(self.size(self.sigma, in_pixels), self.size(self.separation, in_pixels) / 4)
+        epochs = found["time"].value if "time" in found.colnames else np.zeros(len(found))
+        points = np.column_stack([found["position"].value, 1e12 * epochs])
+        pairs = cKDTree(points).query_pairs(same if in_pixels else chord(same), output_type="ndarray")
+        rank = np.argsort(np.lexsort((found["pixel"].value, -found["signed_logp"].value.astype(np.float32))))
+        return np.setdiff1d(np.arange(len(found)), np.where(np.greater(*rank[pairs].T), *pairs.T))
 
     def rows(
         self,

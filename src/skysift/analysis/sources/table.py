@@ -52,7 +52,8 @@ _MISFIT = 4.5  # σ by which a ring around a source may be off
 _SEEN = 0.9  # the share of its light that a source must have on usable pixels
 
 
-def aperture_table(cube: Cube, found: Table, pass_: CubePass) -> Table:
+def aperture_table(cube: Cube, found: Table, pass_: Any) -> Table:
+    found = found[pass_.search.distinct(found, by_pixels(pass_))]
     rows, geometry, in_pixels = (
         {name: found[name].value for name in found.colnames},
         cube.geometry,

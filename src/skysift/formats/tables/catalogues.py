@@ -3,11 +3,10 @@
 import os
 from typing import Any, TypeAlias
 
-import astropy.units as u
 import numpy as np
 import xarray as xr
 from astropy.coordinates import SkyCoord
-from astropy.table import Column, Table
+from astropy.table import Table
 
 from skysift.config.options import PathLike
 from skysift.errors import InputError, OptionError
@@ -48,12 +47,3 @@ def _names(table: Table) -> Any:
     cells = ("" if cell is None else cell for cell in table[column].tolist())
     names = (cell.decode(errors="replace") if isinstance(cell, bytes) else str(cell) for cell in cells)
     return np.array([name.strip() for name in names], object)
-
-
-def add_matches(table: Table, known: tuple[SkyCoord, Any]) -> None:
-    positions, names = known
-    nearest, distance = np.zeros(0, int), np.zeros(0) * u.deg
-    if len(table):
-        nearest, distance, _ = read_positions(table).match_to_catalog_sky(positions)
-    table["match_name"] = Column(names[nearest].astype(str), description="nearest known source")
-    table["match_distance"] = Column(distance.to_value(u.deg), unit="deg", description="distance to it")
