@@ -28,6 +28,7 @@ from skysift.analysis.background.levels import (
 from skysift.analysis.background.result import ResultForm, ScaleTemplate
 from skysift.analysis.background.sources import SourceCells
 from skysift.analysis.background.windows import POOLED, BackgroundWindow, Pyramid
+from skysift.analysis.background.wings import FittedSources, SumWithoutSources, fit_sources
 from skysift.cube.arrays import Derived, Usable
 from skysift.cube.selection import Cube
 from skysift.engine.cube_passes import BlockData
@@ -36,6 +37,7 @@ from skysift.engine.passes import BlockOutput, Summary
 from skysift.engine.runners import Runner
 from skysift.kernels.types import Floats
 from skysift.kernels.windows import expected_counts, follow_window, ratio_and_error, weighted_chi_squared
+from skysift.models.forward import ForwardModel
 from skysift.schema import Region, Variable
 from skysift.sky.neighbours.base import Surroundings
 from skysift.store.arrays import Array, Cache
@@ -45,19 +47,29 @@ _BLOCK_CELLS = 1 << 19  # fewer than usual, since each takes some twenty numbers
 _ESTIMATE = ("ratio", "wings", "variance")  # the layers of an estimate; the variance is relative
 
 
-def model_over_sky(runner: Runner, cube: Cube, sample: Cube, pyramid: Pyramid) -> ScaleTemplate:
+def model_over_sky(
+    runner: Runner, cube: Cube, sample: Cube, pyramid: Pyramid, forward: ForwardModel | None = None
+) -> ScaleTemplate:
     """Make the estimate from the pixels of `sample`, and give the pass that applies it to those of `cube`."""
     estimate, factors = estimate_over_sky(runner, sample, pyramid)
+    last = _FromSky(cube, factors, ResultForm.of(cube), estimate)
+    if forward is None or not any(factors.values()):
+        return last
+    fitted = fit_sources(runner, cube, last, forward)
+    estimate, factors = estimate_over_sky(runner, sample, pyramid, fitted)
     return _FromSky(cube, factors, ResultForm.of(cube), estimate)
 
 
-def estimate_over_sky(runner: Runner, sample: Cube, pyramid: Pyramid) -> tuple[Array, Levels]:
+def estimate_over_sky(
+    runner: Runner, sample: Cube, pyramid: Pyramid, fitted: FittedSources | None = None
+) -> tuple[Array, Levels]:
     """Give the ratio of counts to template and its error, as layers, and each plane's factor on both.
 
     Sources are first sought against the ring around each cell, and then against an estimate without those.
     """
     first = pyramid.grids[0].cells
-    cells = Cube(sample.label, runner.stage(SumPixels(sample, first)))
+    summing = SumPixels(sample, first) if fitted is None else SumWithoutSources(sample, first, fitted)
+    cells = Cube(sample.label, runner.stage(summing))
     search = SourceCells.neighbourhood(first.coarse, pyramid.source_radius)
     arrays = cells.arrays
     for _ in range(pyramid.rounds):
@@ -93,7 +105,7 @@ def _estimate(runner: Runner, cells: Cube, pyramid: Pyramid) -> tuple[Array, Lev
     cubes = [cells]
     for grid in pyramid.grids[1:]:
         cubes.append(cells.with_arrays(runner.stage(SumCells(cubes[-1], grid.cells))))
-    levels = levels_of(runner.summary(PlaneSums(cubes[-1])), "time" in cells.sizes)
+    levels = levels_of(runner.summary(_CellSums(cubes[-1])), "time" in cells.sizes)
     wider: dict[str, Array] = {}
     for grid, cube in zip(reversed(pyramid.grids), reversed(cubes), strict=True):
         if not grid.windows:  # the first grid, where `min_radius` is wider than its cells serve
@@ -166,6 +178,17 @@ def _follow(
     pooled = around.window_sums([scatter, template, light], window.radius * POOLED)
     sums = (values.ravel() for values in (counts, expected, *pooled))
     follow_window(*sums, window.is_wide, window.hole is not None, window.is_smallest, layers)
+
+
+@dataclass(frozen=True, eq=False)
+class _CellSums(PlaneSums):
+    """Cells need no check, and their counts may be weighted."""
+
+    def values(self, block: Block, data: BlockData) -> tuple[Floats, Floats]:
+        counts, model = (
+            self.cube.arrays[name].read(block.region, data.cache) for name in ("counts", "model")
+        )
+        return counts, model
 
 
 @dataclass(frozen=True, eq=False)

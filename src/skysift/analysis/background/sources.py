@@ -78,6 +78,6 @@ def _is_excess(counts: Floats, model: Floats, error: Floats) -> Floats:
     # Few apertures are 3σ high, and only those can be below LEVEL.
     chosen = (counts >= FEWEST_COUNTS) & (model > 0) & (counts - model > 3 * np.sqrt(model + error**2))
     found = np.zeros(counts.shape)
-    log_p = uncertain_log_tail(Pixels(counts[chosen], model[chosen]), ModelSigma(error[chosen]))
+    log_p = uncertain_log_tail(Pixels(np.rint(counts[chosen]), model[chosen]), ModelSigma(error[chosen]))
     found[chosen] = log_p < math.log(LEVEL)
     return found

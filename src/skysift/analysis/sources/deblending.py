@@ -162,8 +162,8 @@ class Deblender:
                 field.distances(source["point"], group.pixels),
             )
             if (total := light.sum()) > 0:
-                source["exposure"] = np.vdot(light, exposure) / total
-                source["background"] = light.sum(axis=0) @ model / total
+                source["exposure"] = (light * exposure).sum() / total
+                source["background"] = (light * model).sum() / total
             whole = self.footprints.enclosed(source["radius"] / source["scale"])
             source["seen"] = light[:, distances <= source["radius"]].sum() / whole
             source["offset"] = distances.min()

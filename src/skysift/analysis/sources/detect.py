@@ -111,7 +111,7 @@ def detect(
     Returns
     -------
     astropy.table.Table
-        The most significant first. `meta["summary"]` has the threshold and the number of false rows to expect.
+        The most significant first. `meta["summary"]` has the threshold and how many rows chance gives.
     """
     start = DEFAULT_INDEX if index is None else index
     selected = select(

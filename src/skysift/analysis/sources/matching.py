@@ -38,10 +38,10 @@ def read_known_sources(catalogue: TableLike, coords: xr.Dataset) -> KnownSources
     errors, every = np.zeros(len(table)), read_positions(table).spherical
     for wanted, (sigmas, unit) in _ERRORS.items():
         name = fluxes.find_column(table, wanted)
-        if name and table[name].dtype.kind in "iuf" and len(table[name].shape) == 1:
-            if (own := table[name].unit or unit).is_equivalent(u.deg):
-                errors = np.ma.filled(table[name].value.astype(np.float64), 0.0) * own.to(u.deg) / sigmas
-                break
+        is_numeric = name and table[name].dtype.kind in "iuf" and len(table[name].shape) == 1
+        if is_numeric and (own := table[name].unit or unit).is_equivalent(u.deg):
+            errors = np.ma.filled(table[name].value.astype(np.float64), 0.0) * own.to(u.deg) / sigmas
+            break
     errors = np.where(np.isfinite(errors) & (errors > 0), errors, 0.0)
     return KnownSources(positions, names, errors[np.isfinite(every.lon + every.lat)])
 
