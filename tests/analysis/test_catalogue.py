@@ -1,0 +1,184 @@
+import numpy as np
+import pytest
+import xarray as xr
+from astropy.coordinates import SkyCoord
+from astropy.table import Table
+from crowds import KING, against_truth, cluster, crowded_field, draws, king
+from numpy.testing import assert_allclose
+from samples import make_cube, save
+from scipy.optimize import minimize
+from scipy.special import ndtr
+from skies import header, on_image
+
+import skysift
+
+SHAPE = (64, 72)
+
+
+def gaussian(shape, x, y, sigma=1.5):
+    rows, columns = (
+        np.diff(ndtr((np.arange(n + 1) - 0.5 - at) / sigma)) for n, at in zip(shape, (y, x), strict=True)
+    )
+    return np.outer(rows, columns)
+
+
+def one_draw(light, seed=0, background=0.1):
+    return draws(light, 1, seed, background).isel(time=0)
+
+
+@pytest.fixture(scope="module")
+def crowd():
+    cube, truth = crowded_field(160, 45, seed=3, brightest=2e4)
+    return cube, truth, skysift.detect(cube, psf=KING)
+
+
+@pytest.mark.parametrize(("first", "second", "apart"), [(300, 300, 6), (1000, 100, 10), (3000, 100, 12)])
+def test_both_of_a_close_pair_are_found_with_their_fluxes(first, second, apart):
+    table = skysift.detect(
+        draws(first * king(SHAPE, 30.2, 31) + second * king(SHAPE, 30.2 + apart, 31), 10, 7), psf=KING
+    )
+
+    for flux, rows in ((first, table["x"] < 30.2 + apart / 2), (second, table["x"] > 30.2 + apart / 2)):
+        assert 9 <= rows.sum() <= 10
+        assert abs(np.mean((table["flux"][rows] - flux) / table["flux_err"][rows])) < 1
+    assert not table["extent"].any()
+
+
+def test_values_and_ts_are_those_of_a_plain_maximum_likelihood():
+    shape = (30, 34)
+    cube = one_draw(200 * gaussian(shape, 14, 15) + 90 * gaussian(shape, 18.5, 16), background=0.5)
+
+    def cash(values):
+        expected = 0.5 + sum(100 * flux * gaussian(shape, x, y) for x, y, flux in values.reshape(-1, 3))
+        return 2 * np.sum(expected - cube.counts.values * np.log(expected))
+
+    both = minimize(cash, [14, 15, 2, 18.5, 16, 0.9], method="L-BFGS-B", tol=1e-13)
+    one = minimize(cash, [15, 15, 3], method="L-BFGS-B", tol=1e-13)
+
+    table = skysift.detect(cube, psf="gaussian:1.5px")
+
+    x, y, flux = both.x.reshape(2, 3).T
+    assert_allclose([table["x"], table["y"]], [x, y], atol=0.01)
+    assert_allclose(table["flux"], 100 * flux, rtol=3e-3)
+    assert table["ts"][1] == pytest.approx(one.fun - both.fun, abs=0.2)
+    assert list(table["flags"]) == ["blended"] * 2
+
+
+def test_a_cluster_is_one_row_with_its_flux_and_extent():
+    table = skysift.detect(draws(1500 * cluster((90, 90), 44, 45, 6), 5, 1), psf=KING)
+
+    assert sorted(table["epoch"]) == list(range(5)) and (table["ts_extent"] > 16).all()
+    assert abs((table["flux"] - 1500) / table["flux_err"]).max() < 3.5
+    assert abs((table["extent"] - 6) / table["extent_err"]).max() < 3.5
+
+
+def test_a_crowded_field(crowd):
+    _, truth, table = crowd
+    figures = against_truth(table, truth)
+    assert (figures["found"], figures["spurious"], figures["extended"]) == (1, 0, 0)
+    for name in ("flux", "index"):
+        assert abs(figures[f"{name}_mean"]) < 0.8 and 0.5 < figures[f"{name}_width"] < 1.5
+
+
+def test_any_chunking_gives_the_same_rows(crowd, tiny_blocks):
+    cube, _, whole = crowd
+    parts = skysift.detect(cube.chunk(y=70, x=50), psf=KING)
+
+    assert list(parts["flags"]) == list(whole["flags"])
+    for name, error in {"x": "position_err", "flux": "flux_err", "index": "index_err"}.items():
+        assert abs((parts[name] - whole[name]) / whole[error]).max() < 0.05
+
+
+def test_the_catalogue_leaves_a_clean_residual(crowd):
+    cube, _, table = crowd
+    added = skysift.add_sources(cube, table, psf=KING)
+    assert skysift.scan(added, alpha=1e-6).skysift.summary()["rejected"] == 0
+    assert len(skysift.detect(added, psf=KING, min_ts=30)) == 0
+
+
+def test_a_crowd_too_large_for_one_fit_is_fitted_in_parts():
+    y, x = 10.3 + 5 * np.indices((5, 6)).reshape(2, -1)
+    light = sum(400 * gaussian((42, 46), *at) for at in zip(x, y, strict=True))
+
+    table = skysift.detect(one_draw(light), psf="gaussian:1.5px")
+
+    assert len(table) == 30 and not table["extent"].any()
+    assert np.hypot(x[:, None] - table["x"], y[:, None] - table["y"]).min(axis=1).max() < 0.6
+    assert np.std((table["flux"] - 400) / table["flux_err"]) < 1.4
+
+
+def test_dead_columns_neither_split_nor_move_a_source():
+    cube = draws(10_000 * gaussian((31, 31), 15, 15), 10, 0)
+    cube["mask"] = ("y", "x"), np.broadcast_to(~np.isin(np.arange(31), [16, 17]), (31, 31))
+
+    table = skysift.detect(cube, psf="gaussian:1.5px")
+
+    assert len(table) == 10 and set(table["flags"]) == {"edge"}
+    assert abs((table["x"] - 15) / table["position_major"]).max() < 3.5
+    assert abs((table["flux"] - 10_000) / table["flux_err"]).max() < 3.5
+    assert abs(table["position_angle"] - 90).max() < 10  # the gap costs what is known of x
+
+
+def test_a_lopsided_psf_gives_the_true_position():
+    def lobes(shape, x, y):
+        return 0.7 * gaussian(shape, x, y) + 0.3 * gaussian(shape, x + 4, y + 1)
+
+    (row,) = skysift.detect(one_draw(10_000 * lobes((31, 31), 15.3, 15)), psf=lobes((25, 25), 12, 12))
+    assert np.hypot(row["x"] - 15.3, row["y"] - 15) < 3.5 * row["position_err"]
+
+
+def test_rows_where_the_model_is_far_too_low_are_flagged():
+    cube = one_draw(np.zeros((60, 60)), background=2.0)
+    cube["model"][:, :4] = 0.02
+    table = skysift.detect(cube, psf="gaussian:1.5px")
+    assert len(table) and all("poor_fit" in flags for flags in table["flags"])
+
+
+def test_an_index_is_fitted_unless_it_is_given(crowd):
+    cube = crowd[0].isel(y=slice(0, 70), x=slice(0, 70))
+    fixed = skysift.detect(cube, psf=KING, index=1.7)
+    assert len(fixed) and (fixed["index"] == 1.7).all() and np.isnan(fixed["index_err"]).all()
+
+
+def test_matched_allows_for_the_errors_of_both():
+    cube = on_image(make_cube((31, 31)), header((31, 31), 0.01, "TAN", (83, 22), ("RA", "DEC")))
+    cube["model"] = 0 * cube.model + 0.1
+    cube["counts"] = ("y", "x"), one_draw(2000 * gaussian((31, 31), 15, 15)).counts.values
+
+    def matched(offset, **errors):
+        at = SkyCoord(cube.skysift.wcs.pixel_to_world([15], [15 + offset])).icrs
+        known = Table({"ra": at.ra.deg, "dec": at.dec.deg, **errors})
+        return skysift.detect(cube, psf="gaussian:1.5px", match=known)["matched"][0]
+
+    assert [matched(0), matched(1), matched(1, Conf_95_SemiMajor=[0.02])] == [True, False, True]
+
+
+@pytest.mark.parametrize("method", [{"psf": "gaussian:2px", "min_ts": 12}, {"radius": "6px", "alpha": 2e-3}])
+def test_expected_false_counts_rows(method):
+    table = skysift.detect(one_draw(np.zeros((600, 600)), background=3.0), **method)
+    assert 0.5 < len(table) / table.meta["summary"]["expected_false"] < 2
+
+
+def test_two_peaks_of_one_source_are_one_row():
+    counts = np.zeros((31, 31))
+    counts[15, [12, 18]] = 50
+    cube = xr.Dataset(
+        {"counts": (("y", "x"), counts), "model": 0.01, "mask": (("y", "x"), np.ones((31, 31), bool))}
+    )
+    cube["mask"][:, 13:18] = False
+    table = skysift.detect(cube, radius="6px", separation="4px")
+    assert len(table) == table.meta["summary"]["sources"] == 1
+
+
+def test_the_background_is_free_of_a_bright_sources_wings():
+    cube = one_draw(2e4 * king((160, 160), 80, 80)).drop_vars("model")
+    model = skysift.background(cube, radius="50px", psf=KING).model.values
+    assert_allclose([model[60:100, 60:100].mean(), model.mean()], 0.1, rtol=0.06)
+
+
+def test_the_terminal_shows_fluxes_and_says_when_it_cuts_the_list(cli, tmp_path):
+    y, x = 8 + 14 * np.indices((4, 6)).reshape(2, -1)
+    light = sum(200 * gaussian((60, 88), *at) for at in zip(x, y, strict=True))
+    save(one_draw(light), tmp_path / "cube.zarr")
+    text = cli("detect", "cube.zarr", "--psf", "gaussian:1.5px").stdout
+    assert "flux_err" in text and "the strongest 20" in text and "24 sources" in text
