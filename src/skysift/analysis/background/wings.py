@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 from skysift.analysis.background.cells import SumPixels
 from skysift.analysis.background.result import ScaleTemplate
 from skysift.analysis.sources.catalogue import Cataloguer
-from skysift.analysis.sources.catalogue_passes import as_rows
+from skysift.analysis.sources.catalogue_passes import Discs, as_rows, in_space, meet_region
 from skysift.analysis.sources.deblending import Deblender
 from skysift.analysis.sources.field import full_reach, light_on
 from skysift.analysis.sources.footprints import Footprints
@@ -75,10 +75,8 @@ class SumWithoutSources(SumPixels):
         return as_rows(self._near(block))
 
     def _near(self, block: Block) -> np.ndarray:
-        sources, region = self.fitted.sources, self.region(block)
-        (centre, radius), epochs = self.fitted.forward.chart.ball(region), region.get("time", slice(0, 1))
-        is_near = np.linalg.norm(sources["point"] - centre, axis=1) <= full_reach(sources) + radius
-        return sources[is_near & (sources["epoch"] >= epochs.start) & (sources["epoch"] < epochs.stop)]
+        sources, chart = self.fitted.sources, self.fitted.forward.chart
+        return sources[meet_region(chart, self.region(block), Discs(in_space(sources), full_reach(sources)))]
 
     def _values(self, block: Block, data: BlockData) -> Iterable[NDArray[Any]]:
         counts, template = super()._values(block, data)

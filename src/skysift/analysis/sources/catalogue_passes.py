@@ -17,7 +17,7 @@ from scipy.special import xlogy
 from skysift.analysis.sources.deblending import SOURCE, Deblender
 from skysift.analysis.sources.field import Field, full_reach
 from skysift.analysis.sources.footprints import Footprints
-from skysift.analysis.sources.peak_search import PeakSearch
+from skysift.analysis.sources.peak_search import EPOCH_GAP, PeakSearch
 from skysift.analysis.sources.ts_map import SourceFit
 from skysift.analysis.tallies import block_totals
 from skysift.engine.cube_passes import BlockData, CubePass, cube_grid
@@ -25,14 +25,16 @@ from skysift.engine.grid import Block, Grid
 from skysift.engine.passes import BlockOutput, Rows, Summary
 from skysift.kernels.pixels import Pixels
 from skysift.kernels.types import Floats, Indices
-from skysift.schema import Region, Variable
+from skysift.schema import Region, Variable, extent
+from skysift.sky.charts import Chart
 from skysift.sky.neighbours.base import Neighbourhood, Surroundings
 from skysift.sky.neighbours.choosing import for_discs
-from skysift.store.arrays import Array
+from skysift.store.arrays import Array, Cache
 from skysift.store.layout import Index
 
 SOURCE_COLUMNS = {name: Variable(str(SOURCE[name].base)) for name in SOURCE.names or ()}
 _TILE = 128  # pixels on a side: parts within one share their field
+_PATCH_COST = 2000  # the pixels that take as long as the fixed work of a search
 _RINGS = 3  # of a core's width each, in which a source's residual is checked
 
 
@@ -49,7 +51,7 @@ def as_sources(rows: Mapping[str, Any]) -> np.ndarray:
 
 def in_space(sources: np.ndarray) -> Floats:
     """Points with a fourth coordinate that keeps epochs apart."""
-    return np.column_stack([sources["point"], 1e12 * sources["epoch"]])
+    return np.column_stack([sources["point"], EPOCH_GAP * sources["epoch"]])
 
 
 def pairs_within(centres: Floats, radii: Floats, points: Floats) -> tuple[Indices, Indices]:
@@ -62,6 +64,14 @@ def pairs_within(centres: Floats, radii: Floats, points: Floats) -> tuple[Indice
 class Discs(NamedTuple):
     centres: Floats  # as from `in_space`
     radii: Floats
+
+
+def meet_region(chart: Chart, region: dict[str, slice], discs: Discs) -> np.ndarray:
+    """Which discs may touch a region."""
+    centre, radius = chart.ball(region)
+    epochs, own = region.get("time", slice(0, 1)), np.rint(discs.centres[:, 3] / EPOCH_GAP)
+    is_near = np.linalg.norm(discs.centres[:, :3] - centre, axis=1) <= discs.radii + radius
+    return is_near & (own >= epochs.start) & (own < epochs.stop)
 
 
 @dataclass(frozen=True, eq=False)
@@ -96,28 +106,47 @@ class Seeds(SourceFit):
     def context(self, block: Block) -> Any:
         if self.changed is None:
             return None
-        discs = self._discs_near(block)
-        return [*discs, as_rows(self._known_near(block))] if len(discs.radii) else []
+        discs = self._discs_near(block.region, self.changed)
+        return [*discs, as_rows(self._known_near(block.region, self.known))] if len(discs.radii) else []
 
     def compute(self, block: Block, data: BlockData, out: BlockOutput) -> Summary:
-        around, discs = self.surroundings(block), None
-        if self.changed is not None:
-            if not len((discs := self._discs_near(block)).radii):
-                return {}
-            data = self._with_sources(block, data)
-        tested, first = 0, block.region.get("time", slice(0, 1)).start
+        if self.changed is None:
+            seeds, tested = self._peaks(block, data)
+            out.add_rows(**as_rows(seeds))
+            return {"tested": tested, "totals": block_totals(self, block, data)}
+        known = self._known_near(block.region, self.known)
+        for region, discs in self._patches(block.region, self.changed):
+            patch = Block(block.index, region)
+            seeds, _ = self._peaks(patch, self._residual(patch, self._known_near(region, known), data.cache))
+            out.add_rows(**as_rows(seeds[np.unique(pairs_within(*discs, in_space(seeds))[1])]))
+        return {}
+
+    def _patches(self, region: dict[str, slice], discs: Discs) -> Iterator[tuple[dict[str, slice], Discs]]:
+        """Parts of a region that hold all its pixels within the discs. It is halved while that saves work."""
+        if not len((discs := self._discs_near(region, discs)).radii):
+            return
+        chart, sizes = self.source.forward.chart, dict(zip(region, extent(region), strict=True))
+        work = np.sum((2 * (discs.radii + self._margin) / chart.pixel_size) ** 2 + _PATCH_COST)
+        dim = "time" if sizes.get("time", 1) > 1 else max(chart.geometry.sizes, key=sizes.__getitem__)
+        if math.prod(sizes.values()) <= work:
+            yield region, discs
+            return
+        start, middle, stop = region[dim].start, region[dim].start + sizes[dim] // 2, region[dim].stop
+        for half in (slice(start, middle), slice(middle, stop)):
+            yield from self._patches({**region, dim: half}, discs)
+
+    def _peaks(self, block: Block, data: BlockData) -> tuple[np.ndarray, int]:
+        """Also gives the number of pixels tested."""
+        around, first = self.surroundings(block), block.region.get("time", slice(0, 1)).start
+        found, tested = [np.zeros(0, SOURCE)], 0
         for plane, pixels, named in self.fits(block, data):
             window, ts = Pixels(pixels.counts.sum(axis=0), pixels.model.sum(axis=0)), named["ts"]
             tested += int(np.count_nonzero(around.own(ts == ts)))
+            heights = np.where(ts > self.least_ts, ts, np.nan)
             columns = {**named, "background": around.at_targets(window.model)}
-            if rows := self.search.rows(
-                self, block, plane, window, np.where(ts > self.least_ts, ts, np.nan), columns
-            ):
-                seeds = self._seeds(rows, first + sum(plane), data)
-                if discs is not None:
-                    seeds = seeds[np.unique(pairs_within(*discs, in_space(seeds))[1])]
-                out.add_rows(**as_rows(seeds))
-        return {} if discs else {"tested": tested, "totals": block_totals(self, block, data)}
+            if rows := self.search.rows(self, block, plane, window, heights, columns):
+                found.append(self._seeds(rows, first + sum(plane), data))
+        return np.concatenate(found), tested
 
     def _seeds(self, rows: Rows, epoch: int, data: BlockData) -> np.ndarray:
         chart, seeds = self.source.forward.chart, np.zeros(len(rows["pixel"]), SOURCE)
@@ -136,31 +165,30 @@ class Seeds(SourceFit):
         seeds["reach"] = self.footprints.reaches(seeds)
         return seeds[np.isfinite(seeds["point"]).all(axis=1)]
 
-    def _with_sources(self, block: Block, data: BlockData) -> BlockData:
-        known, model = self._known_near(block), np.array(data.pixels.model, np.float64)
+    def _residual(self, block: Block, known: np.ndarray, cache: Cache) -> BlockData:
+        data = BlockData(self.cube, self.window(block) or block.region, cache)
+        model = np.array(data.pixels.model, np.float64)
         epochs, around = block.region.get("time", slice(0, 1)), self.surroundings(block)
         by_epoch = model.reshape(epochs.stop - epochs.start, -1, math.prod(around.sky.shape))
         for epoch in np.unique(known["epoch"]).tolist():
-            field = Field.read(self.cube, self.source.forward, self.exposure, None, around, epoch, data.cache)
+            field = Field.read(self.cube, self.source.forward, self.exposure, None, around, epoch, cache)
             added = np.pad(field.expected(known[known["epoch"] == epoch]), [(0, 0), (0, 1)])
             by_epoch[epoch - epochs.start] += added[:, field.of_place]
-        return _Residual(data.cube, data.area, data.cache, data.pixels._replace(model=model))
+        return _Residual(data.cube, data.area, cache, data.pixels._replace(model=model))
 
-    def _discs_near(self, block: Block) -> Discs:
-        assert self.changed is not None
-        near = self._are_near(block, *self.changed)
-        return Discs(self.changed.centres[near], self.changed.radii[near])
-
-    def _known_near(self, block: Block) -> np.ndarray:
+    @property
+    def _margin(self) -> float:
+        """How far beyond a block the pixels lie that decide its seeds."""
         assert self.nearby is not None
-        margin = 1.5 * sum(self.footprints.of(part) for part in (self.nearby.reach, self.nearby.halo) if part)
-        return self.known[self._are_near(block, in_space(self.known), full_reach(self.known) + margin)]
+        return sum(self.footprints.of(part) for part in (self.nearby.reach, self.nearby.halo) if part)
 
-    def _are_near(self, block: Block, centres: Floats, radii: Floats) -> np.ndarray:
-        centre, radius = self.source.forward.chart.ball(block.region)
-        epochs, own = block.region.get("time", slice(0, 1)), np.rint(centres[:, 3] / 1e12)
-        is_near = np.linalg.norm(centres[:, :3] - centre, axis=1) <= radii + radius
-        return is_near & (own >= epochs.start) & (own < epochs.stop)
+    def _discs_near(self, region: dict[str, slice], discs: Discs) -> Discs:
+        near = meet_region(self.source.forward.chart, region, discs)
+        return Discs(discs.centres[near], discs.radii[near])
+
+    def _known_near(self, region: dict[str, slice], known: np.ndarray) -> np.ndarray:
+        discs = Discs(in_space(known), full_reach(known) + 1.5 * self._margin)  # a stamp has corners
+        return known[meet_region(self.source.forward.chart, region, discs)]
 
 
 class Part(NamedTuple):

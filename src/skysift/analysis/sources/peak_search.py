@@ -21,6 +21,7 @@ from skysift.sky.scales import in_degrees, pixel_degrees
 from skysift.sky.sphere import chord
 
 MOST_SOURCES = 2_000_000
+EPOCH_GAP = 1e12  # between epochs, as a fourth coordinate of points
 
 
 def check_count(sources: int) -> None:
@@ -70,7 +71,7 @@ class PeakSearch:
             return np.zeros(0, np.int64)
         same = min(self.size(self.sigma, in_pixels), self.size(self.separation, in_pixels) / 4)
         epochs = found["time"].value if "time" in found.colnames else np.zeros(len(found))
-        points = np.column_stack([found["position"].value, 1e12 * epochs])
+        points = np.column_stack([found["position"].value, EPOCH_GAP * epochs])
         pairs = cKDTree(points).query_pairs(same if in_pixels else chord(same), output_type="ndarray")
         rank = np.argsort(np.lexsort((found["pixel"].value, -found["signed_logp"].value.astype(np.float32))))
         return np.setdiff1d(np.arange(len(found)), np.where(np.greater(*rank[pairs].T), *pairs.T))
