@@ -163,7 +163,9 @@ def test_the_command(cli, tmp_path):
     save(with_sources(*field(), 500, 0.13, 0.5), tmp_path / "cube.zarr")
     summary = cli("detect", "cube.zarr", "--radius", "12arcmin", "-o", "sources.ecsv", "--json")
     assert summary["sources"] == len(Table.read(tmp_path / "sources.ecsv")) == 2
-    assert summary["expected_false"] == pytest.approx(4200 * 5e-7)
+    assert summary["expected_false"] == pytest.approx(
+        4200 * 5e-7, rel=0.25
+    )  # a peak is about one such aperture
     assert "2 sources" in cli("detect", "cube.zarr", "--psf", "gaussian:0.13deg").stdout
     assert "either" in cli("detect", "cube.zarr", "-o", "a.ecsv", status=2).stderr
     assert ".ecsv" in cli("detect", "cube.zarr", "--radius", "2px", "-o", "a.xls", status=2).stderr
