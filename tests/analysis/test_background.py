@@ -254,7 +254,69 @@ def test_the_cluster_and_point_sources_of_erosita(cli, data, tmp_path):
     assert np.hypot(table["x"] - 255.5, table["y"] - 255.5)[~on_point_source].min() < 15
 
 
+def three_bands():
+    """Of 20, 10 and 2 counts a pixel in two epochs, and a part of the first band."""
+    dims, mean = ("time", "energy", "y", "x"), np.ones((2, 3, 50, 60)) * np.array([20, 10, 2])[:, None, None]
+    part = xr.DataArray(np.zeros(mean.shape[1:], bool), dims=dims[1:])
+    part[0, :, :25] = True
+    return xr.Dataset({"counts": (dims, np.random.default_rng(0).poisson(mean))}), part
+
+
+@pytest.mark.parametrize("sum_time", [False, True])
+@pytest.mark.parametrize("how", ["mask", "exposure", "exclude", "mask on a total"])
+def test_a_gap_in_one_band_takes_that_bands_share_from_the_sum(how, sum_time):
+    cube, part = three_bands()
+    exclude = part if how == "exclude" else None
+    if exclude is None:
+        cube[how.split()[0]] = 1.0 * ~part if how == "exposure" else ~part
+    if "total" in how:
+        cube["model"] = ("time", "y", "x"), np.full((2, 50, 60), 32.0)
+
+    result = skysift.background(cube, radius="15px", sum_bands=True, sum_time=sum_time, exclude=exclude)
+
+    mean = np.where(part[0] & (exclude is None), 12, 32) * (1 + sum_time)
+    assert_allclose(result.model / mean, 1, atol=0.06)
+
+
+def test_a_sum_with_a_band_that_is_excluded_entirely_is_refused():
+    cube, part = three_bands()
+    part[0] = True
+    with pytest.raises(skysift.InputError, match="a band with no pixel left"):
+        skysift.background(cube, radius="15px", sum_bands=True, exclude=part)
+
+    masked = skysift.background(cube.assign(mask=~part), radius="15px", sum_bands=True)
+    assert_allclose(masked.model, 12, rtol=0.06)
+
+
+@pytest.mark.parametrize("sum_bands", [False, True])
+def test_a_model_of_the_sum_of_the_bands_is_not_taken_for_too_high(sum_bands):
+    cube = three_bands()[0].assign(model=(("time", "y", "x"), np.full((2, 50, 60), 32.0)))
+    assert not skysift.background(cube, radius="15px", sum_bands=sum_bands).skysift.summary()["warnings"]
+
+
+def test_counts_where_the_template_is_zero_do_not_raise_their_neighbours():
+    template = np.ones((60, 60))
+    template[:, ::6] = 0
+    cube = xr.Dataset({"counts": (("y", "x"), np.full((60, 60), 5)), "model": (("y", "x"), template)})
+    assert_allclose(skysift.background(cube, radius="15px").model, 5 * template, rtol=1e-5)
+
+
+@pytest.mark.parametrize("right", [2, 6])
+def test_beyond_the_reach_of_any_window_the_uncertainty_is_the_scatter_of_the_plane(right):
+    x = np.indices((150, 240))[1]
+    mean = np.where(x < 80, 2, right)
+
+    result = skysift.background(drawn(mean), radius="6px", exclude=x >= 160)
+
+    far = result.isel(x=slice(200, None))
+    assert_allclose(far.model, mean[:, :160].mean(), rtol=0.02)
+    assert_allclose(far.uncertainty, mean[:, :160].std(), atol=0.1)
+    assert len(skysift.detect(result, radius="2px")) <= 2
+
+
 def test_windows_that_cannot_work_are_refused():
+    with pytest.raises(skysift.InputError, match="no sky coordinates, so 2deg means nothing"):
+        skysift.background(make_cube(), radius="2deg")
     with pytest.raises(skysift.OptionError, match="twice the source radius"):
         skysift.background(make_cube(), radius="3px")
     with pytest.raises(skysift.OptionError, match="min_radius is 9px, which is more than radius"):

@@ -1,5 +1,6 @@
 import json
 import os
+import shutil
 from pathlib import Path
 
 import numpy as np
@@ -115,6 +116,18 @@ def test_a_background_keeps_the_bands_that_did_not_change(survey):
     assert steps["model"]["reused"] > steps["model"]["computed"] > 0
 
 
+def test_a_background_of_a_sum_follows_a_change_in_the_spectrum_far_away(survey):
+    mask = np.ones((2, SIDE, SIDE), bool)
+    mask[0, :, :12] = False
+    xr.Dataset({"mask": (("energy", "y", "x"), mask)}).to_zarr(survey.cube, mode="a", consolidated=False)
+    shutil.rmtree(survey.cube / "model")
+    survey.describe("{name: model, run: background, radius: 4px, sum-bands: yes}")
+    survey.run()
+    survey.set((0, slice(24, 32), slice(24, 32)), 4)
+
+    assert survey.check_against_scratch()["model"]["computed"]
+
+
 @pytest.mark.filterwarnings("ignore:.*energies")
 @pytest.mark.parametrize("dim", ["time", "energy"])
 def test_new_planes_extend_the_cube_and_the_old_ones_are_reused(survey, dim):
@@ -217,9 +230,10 @@ def test_a_damaged_table_or_staged_map_is_made_again(survey):
 
     assert (Path(steps["model"]["path"]) / staged).read_bytes() == sound
     assert steps["sources"]["computed"] == 0
-    assert (
-        1 < steps["model"]["computed"] < steps["model"]["reused"] / 4
-    )  # the chunk, and the blocks that read it
+    # Only the blocks that read the new chunk are redone, since their own results come out as before.
+    searches = 4 + 1  # the first has 2 × 2 blocks in reach of the corner, and the second is one block
+    rounds = 2 * (1 + 1)  # each sums the chunk into coarser cells, and refines the estimate in one block
+    assert steps["model"]["computed"] == 1 + searches + rounds + 1  # the chunk first, and the total last
 
 
 def test_a_report_shows_the_earlier_steps_and_is_redone_only_with_them(survey):

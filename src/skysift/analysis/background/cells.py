@@ -54,7 +54,9 @@ class SumPixels(CubePass):
         return {}
 
     def _values(self, block: Block, data: BlockData) -> Iterable[NDArray[Any]]:
-        return data.pixels.cleaned()[:2]
+        counts, model, _ = data.pixels.cleaned()
+        # Counts where the template is 0 would be shared out among their neighbours.
+        return (counts if model.all() else counts * (model > 0)), model
 
 
 @dataclass(frozen=True, eq=False)

@@ -8,7 +8,7 @@ from skysift.analysis.background.epochs import check_epochs
 from skysift.analysis.background.over_sky import model_over_sky
 from skysift.analysis.background.over_time import model_over_time
 from skysift.analysis.background.result import copied_variables
-from skysift.analysis.background.template import with_template
+from skysift.analysis.background.template import with_bands_weighted, with_template
 from skysift.analysis.background.windows import pyramid_of
 from skysift.analysis.exclusions import Exclude, exclusion_maps, recorded
 from skysift.config.options import Bands, Option, Ordering, Overwrite, SumBands, SumTime, choice
@@ -27,7 +27,7 @@ def _check(options: Mapping[str, Any]) -> None:
         raise OptionError("--min-radius is for windows on the sky. Leave it out with --over time.")
 
 
-@analysis(version=4, check=_check)
+@analysis(version=5, check=_check)
 def background(
     cube: CubeArgument,
     *,
@@ -80,7 +80,7 @@ def background(
         estimate = functools.partial(model_over_sky, pyramid=pyramid)
 
     def passes(runner: Runner) -> list[Pass]:
-        last = estimate(runner, whole, sample)
+        last = estimate(runner, *with_bands_weighted(runner, whole, sample))
         if last.levels and not any(last.levels.values()):  # it would refuse the cube, but a lazy one too late
             last.describe(runner.summary(last))
         return [last, *copied_variables(selected, is_stored=output is not None)]

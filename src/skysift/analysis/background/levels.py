@@ -18,6 +18,7 @@ from skysift.store.layout import Index
 class PlaneLevel(NamedTuple):
     ratio: float
     relative_variance: float
+    scatter: float = 0.0  # the relative variance of the ratio from place to place
 
 
 Levels = Mapping[str, PlaneLevel | None]  # by `plane_key`; None where there is nothing to learn from
@@ -32,28 +33,39 @@ class PlaneSums(CubePass):
     """The counts and the model of each plane."""
 
     def compute(self, block: Block, data: BlockData, out: BlockOutput) -> Summary:
-        counts, model = self.values(block, data)
+        terms = self.values(block, data)
         return {
-            plane_key(block, plane): [float(values[plane].sum(dtype=float)) for values in (counts, model)]
+            plane_key(block, plane): [float(values[plane].sum(dtype=float)) for values in terms]
             for plane in self.planes(block)
         }
 
-    def values(self, block: Block, data: BlockData) -> tuple[Floats, Floats]:
+    def values(self, block: Block, data: BlockData) -> tuple[Floats, ...]:
         return data.pixels.cleaned()[:2]
 
 
-def level_of(counts: float, model: float) -> PlaneLevel | None:
+@dataclass(frozen=True, eq=False)
+class PlaneMoments(PlaneSums):
+    """Also the sum of k(k - 1)/T, whose mean is that of T·ratio², free of Poisson noise."""
+
+    def values(self, block: Block, data: BlockData) -> tuple[Floats, ...]:
+        counts, model = (values.astype(float) for values in super().values(block, data))
+        pairs = np.divide(counts * (counts - 1), model, out=np.zeros_like(model), where=model > 0)
+        return counts, model, pairs
+
+
+def level_of(counts: float, model: float, pairs: float = 0.0) -> PlaneLevel | None:
     """A plane without counts is given half a count, since a model of 0 would reject any."""
     some = max(counts, 0.5)
-    return PlaneLevel(some / model, (counts + 1) / some**2) if model else None
+    scatter = max(pairs * model / some**2 - 1, 0.0)
+    return PlaneLevel(some / model, (counts + 1) / some**2, scatter) if model else None
 
 
 def levels_of(sums: Summary, has_epochs: bool) -> Levels:
     """A plane with nothing to learn from takes the level of its band in all epochs."""
     bands = {key: key.partition(",")[2] if has_epochs else key for key in sums}
-    pooled: defaultdict[str, Floats] = defaultdict(lambda: np.zeros(2))
+    pooled: defaultdict[str, Floats] = defaultdict(lambda: np.zeros(1))
     for key in sorted(sums):
-        pooled[bands[key]] += sums[key]
+        pooled[bands[key]] = pooled[bands[key]] + sums[key]
     return {key: level_of(*own) or level_of(*pooled[bands[key]].tolist()) for key, own in sums.items()}
 
 

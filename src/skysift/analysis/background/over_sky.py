@@ -21,6 +21,7 @@ from skysift.analysis.background.levels import (
     LevelledPass,
     Levels,
     PlaneLevel,
+    PlaneMoments,
     PlaneSums,
     level_of,
     levels_of,
@@ -93,7 +94,7 @@ def _estimate(runner: Runner, cells: Cube, pyramid: Pyramid) -> tuple[Array, Lev
     cubes = [cells]
     for grid in pyramid.grids[1:]:
         cubes.append(cells.with_arrays(runner.stage(SumCells(cubes[-1], grid.cells))))
-    levels = levels_of(runner.summary(PlaneSums(cubes[-1])), "time" in cells.sizes)
+    levels = levels_of(runner.summary(PlaneMoments(cubes[-1])), "time" in cells.sizes)
     wider: dict[str, Array] = {}
     for grid, cube in zip(reversed(pyramid.grids), reversed(cubes), strict=True):
         if not grid.windows:  # the first grid, where `min_radius` is wider than its cells serve
@@ -133,8 +134,12 @@ class _Refine(LevelledPass):
             if "estimate" in values:
                 estimate = np.stack([layer[plane] for layer in values["estimate"]])
             else:
-                ratio, variance = self.level(block, plane) or PlaneLevel(1.0, 1.0)
+                ratio, variance, scatter = self.level(block, plane) or PlaneLevel(1.0, 1.0)
                 estimate = np.stack([np.full(around.sky.shape, start) for start in (ratio, 0.0, variance)])
+                # Where no window reaches, the level stays, and is as good as it is for any other place.
+                estimate[2][around.window_sums([cells["model"] > 0], self.windows[0].radius)[0] < 0.5] += (
+                    scatter
+                )
             for size in self.windows:
                 _follow(size, around, cells, estimate)
             for name, layer in zip(_ESTIMATE, estimate, strict=True):

@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from skysift.analysis.background.levels import LevelledPass
+from skysift.analysis.background.template import lacks_planes
 from skysift.analysis.tallies import check_totals, plane_totals, tally
 from skysift.cube.arrays import Usable
 from skysift.cube.selection import Cube
@@ -18,7 +19,7 @@ from skysift.engine.grid import Block
 from skysift.engine.passes import BlockOutput, Summary
 from skysift.errors import InputError
 from skysift.kernels.pixels import Pixels
-from skysift.schema import VARIABLES, Variable, place_in
+from skysift.schema import LEADING, VARIABLES, Variable, place_in
 from skysift.wording import at_place
 
 _CARRIED = ("counts", "exposure", "psf_scale")
@@ -36,7 +37,7 @@ class ResultForm:
     """What the last pass needs to know of the input, which workers do not see."""
 
     summed: Mapping[str, Variable]  # the variables that cannot be copied
-    had_model: bool
+    had_model: bool  # for each plane, so that its totals can be compared
 
     @staticmethod
     def of(cube: Cube) -> "ResultForm":
@@ -45,7 +46,7 @@ class ResultForm:
             summed["counts"] = Variable("float64", summed["counts"].attrs)
         if "exposure" in summed and (units := cube.contents.units("exposure")):
             summed["exposure"] = Variable("float32", {**summed["exposure"].attrs, "units": units})
-        return ResultForm(summed, cube.contents.model() is not None)
+        return ResultForm(summed, not lacks_planes(cube, *LEADING))
 
 
 @dataclass(frozen=True, eq=False)

@@ -65,6 +65,8 @@ def in_one_unit(geometry: Geometry, *sizes: Length) -> list[Length]:
     in_pixels = sizes[0].in_pixels and is_plain
     if in_pixels and all(size.in_pixels for size in sizes):
         return list(sizes)
+    for size in sorted(sizes, key=lambda size: size.in_pixels):
+        in_degrees(size, geometry)  # without a sky, this refuses the angle that the user gave
     pixel = in_degrees(Length(1, True), geometry)
     return [Length(size.value * pixel ** (size.in_pixels - in_pixels), in_pixels) for size in sizes]
 
