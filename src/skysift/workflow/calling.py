@@ -40,15 +40,18 @@ class Input:
         return digest(arrays, coords_digest(source.coords), json_attrs(attrs))
 
 
-def call_step(step: Step, place: Place, inputs: Mapping[str, Input], target: NextVersion) -> dict[str, Any]:
-    """Gives the facts to keep with the new version, if one was made."""
+def call_step(
+    step: Step, place: Place, inputs: Mapping[str, Input], named: Mapping[str, Input], target: NextVersion
+) -> dict[str, Any]:
+    """Gives the facts to keep with the new version, if one was made. `named` is by option."""
     declared = step.declared
     options = {key: place.option(declared[key], value) for key, value in step.options.items()}
+    options |= {key: given.path for key, given in named.items()}
     paths = [given.path for given in inputs.values()]
-    named = [given.product or given.path for given in inputs.values()]
+    products = [given.product or given.path for given in inputs.values()]
     arguments: list[Any] = paths
     if step.command.reads in SEVERAL:
-        arguments = [named if step.command.reads == "products" else paths]
+        arguments = [products if step.command.reads == "products" else paths]
     texts = [text for key, value in options.items() for text in declared[key].paths_in(value)]
 
     def states() -> dict[str, str]:

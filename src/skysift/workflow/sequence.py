@@ -54,14 +54,15 @@ class Results:
         run_settings: RunSettings,
     ) -> None:
         """Update a step's product, unless one of these inputs has failed or is still to be made."""
-        lacking = [name for name in inputs if name not in self.inputs]
+        lacking = [name for name in (*inputs, *step.named.values()) if name not in self.inputs]
         if failed := [name for name in lacking if "changed" not in self.outcomes[name]]:
             self.outcomes[step.name] = {"skipped": f"it needs {', '.join(failed)}"}
         elif lacking:
             self.outcomes[step.name] = pending(lacking)
         else:
             given = {name: self.inputs[name] for name in inputs}
-            maker = functools.partial(call_step, step, workflow.place(tile), given)
+            named = {key: self.inputs[name] for key, name in step.named.items()}
+            maker = functools.partial(call_step, step, workflow.place(tile), given, named)
             self.attempt(step.name, workflow.products(tile) / step.name, step.file, maker, run_settings)
 
 

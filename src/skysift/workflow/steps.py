@@ -26,6 +26,8 @@ RUNNABLE = [name for name, command in COMMANDS.items() if command.makes]
 _NAME = re.compile(r"[^\W_][\w\u0300-\u036f.+ -]{0,99}(?<![. ])")
 SEVERAL = ("cubes", "products")  # what a command reads whose first argument is a list
 _OWN_TABLE = "own table"  # of a user's analysis. It may have no positions, so a report takes it only by name.
+# By an option's metavar, the kinds of earlier step that it may name in place of a path.
+_NAMED_KINDS = {"CUBE": ("cube",), **dict.fromkeys(("TABLE", "CATALOGUE"), (TABLE, _OWN_TABLE, ".reg"))}
 _OWN_KEYS = ("name", "run", "input")
 _ENDINGS = {".fits": (".fits", ".fit", ".fts", ".gz", ".ftz"), ".html": (".html", ".htm")}
 
@@ -40,6 +42,7 @@ class Step:
     file: str | None  # the name of its product, if that is one file
     settings: Section
     per_tile: bool  # else it runs once, after all tiles if there are any
+    named: Mapping[str, str] = dataclasses.field(default_factory=dict)  # options that name an earlier step
 
     @property
     def function(self) -> Callable[..., Any]:
@@ -85,7 +88,30 @@ def read_step(written: Section, earlier: Mapping[str, str], of_tiles: Collection
                 "input", f"{of_survey[0]!r} is made once, and the other inputs for each tile. Name one kind."
             )
         inputs, per_tile = of_survey, False
-    return make_step(name, run, command, settings, inputs, per_tile, _OWN_KEYS)
+    step = make_step(name, run, command, settings, inputs, per_tile, _OWN_KEYS)
+    return _with_named_steps(step, earlier, of_tiles)
+
+
+def _with_named_steps(step: Step, earlier: Mapping[str, str], of_tiles: Collection[str] | None) -> Step:
+    """Set apart the options that name an earlier step, whose product's path is known only when it has run."""
+    named = {}
+    for key, text in step.options.items():
+        kinds = _NAMED_KINDS.get(str(step.declared[key].metavar))
+        if not kinds or not isinstance(text, str) or text not in earlier:
+            continue
+        if earlier[text] not in kinds:
+            raise step.settings.error(
+                key,
+                f"the step {text!r} makes no {'cube' if 'cube' in kinds else 'table'}. "
+                f"Name one that does, or write ./{text} for a file.",
+            )
+        if step.per_tile and text not in (of_tiles or ()):
+            raise step.settings.error(
+                key, f"{text!r} is made once, after this step has run for each tile. Name a step of the tiles."
+            )
+        named[key] = text
+    options = {key: text for key, text in step.options.items() if key not in named}
+    return dataclasses.replace(step, options=options, named=named)
 
 
 def make_step(
