@@ -171,3 +171,44 @@ def test_workers_give_the_same_for_summed_bands_and_epochs(is_total, tmp_path):
 
     assert (table["flux"][0], fit.total_flux) == pytest.approx((1e4, 1e4), rel=2e-3)
     assert added.model.sum() == pytest.approx(int(cube.counts.sum()), rel=2e-3)
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "Name,RA (deg),Dec (deg),Flux (ph/cm2/s),Extent (arcsec)\nA,{ra},{dec},100,{arcsec}",
+        "Name;RA;Dec;Flux [1e-2 ph cm-2 s-1];Extent [arcmins]\nA;{ra};{dec};1e4;{arcmin}",
+        "Name,RA,Dec,Flux,extent\n,deg,deg,1/(m2 s),arcsec\nA,{ra},{dec},1e6,{arcsec}",
+        "X,Y,Flux (0.5-2 keV),Extent (px)\n20,15,100,2",
+        "x (pix),y (pix),flux (ph/(cm2 s)),extent (pixels)\n20,15,100,2",
+    ],
+)
+def test_units_in_a_text_table_are_read(text, tmp_path):
+    cube, scale = sky_cube("field", masked=False)
+    cube["exposure"] = (cube.counts.dims, np.full(cube.counts.shape, 3.0), {"units": "cm2 s"})
+    at = cube.skysift.sky_coords()[15, 20].icrs
+    (file := tmp_path / "known.csv").write_text(
+        text.format(ra=at.ra.deg, dec=at.dec.deg, arcsec=7200 * scale, arcmin=120 * scale)
+    )
+    expected = 300 * Sphere(cube).light(at, gaussian(5**0.5 * scale))
+
+    added = skysift.add_sources(cube, file, f"gaussian:{scale}deg")
+
+    assert_allclose(added.model_sources, expected, atol=0.01 * expected.max())
+    assert added.skysift.summary()["skipped"] == 0
+
+
+@pytest.mark.parametrize(
+    ("columns", "problem"),
+    [
+        ("flux (erg/cm2/s),extent", "their product is not counts"),
+        ("flux (x10^-14 cgs erg),extent", "cannot be read"),
+        ("flux,extent (beams)", "no length"),
+    ],
+)
+def test_a_wrong_unit_in_a_name_is_refused(columns, problem, tmp_path):
+    cube = plain(exposure=(("y", "x"), np.ones((20, 24)), {"units": "cm2 s"}))
+    (file := tmp_path / "known.csv").write_text(f"x,y,{columns}\n5,5,1,1")
+
+    with pytest.raises(skysift.InputError, match=problem):
+        skysift.add_sources(cube, file, "gaussian:1px")

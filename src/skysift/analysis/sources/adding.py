@@ -94,7 +94,7 @@ def add_sources(
         widths = scales_at(selected.label, scales, forward.chart, sources.points, runner)
         reaches = forward.reach(sources.spectra.sum(axis=1), noise, widths, sources.extents)
         shapes = np.column_stack([sources.points, widths, sources.extents, reaches])
-        exposure, skipped = band_exposure(selected), len(listed) - len(shapes)
+        exposure, skipped = band_exposure(selected), fluxes.count_sources(listed) - len(shapes)
         has_exposure = "exposure" in selected.arrays
         grid = _grid(selected, [array for array in (model, kept["counts"]) if array is not None])
         return [

@@ -7,6 +7,7 @@ import json
 import re
 import warnings
 import zlib
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
@@ -24,7 +25,7 @@ from skysift.formats.maps.reader import MapReader
 from skysift.formats.naming import Src, expand
 from skysift.formats.regions.positions import position_table
 from skysift.formats.regions.reading import is_region_table, is_region_text, read_regions, table_regions
-from skysift.formats.tables.position_columns import LABEL, find_name, find_pair, is_on_sky, no_positions
+from skysift.formats.tables.position_columns import LABEL, bare, find_name, find_pair, is_on_sky, no_positions
 from skysift.formats.tables.source_files import table_format
 from skysift.store.folder import without_credentials
 from skysift.store.locations import folder_at
@@ -59,7 +60,7 @@ def read_table(path: str, coords: xr.Dataset | None = None) -> Table:
         ) from None
     if not tables:
         raise InputError(f"{src} holds no table. Name a catalogue; maps need `skysift ingest` first.")
-    usable = [*filter(is_on_sky, tables), *(t for t in tables if _PIXEL_COLUMNS & set(t.colnames))]
+    usable = [*filter(is_on_sky, tables), *(t for t in tables if _in_pixels(t.colnames))]
     if not usable:
         raise no_positions(str(src), tables[0])
     table = usable[0]
@@ -67,6 +68,10 @@ def read_table(path: str, coords: xr.Dataset | None = None) -> Table:
     with contextlib.suppress(KeyError, TypeError, ValueError):  # another's SUMMARY card is no JSON
         table.meta["summary"] = json.loads(table.meta["SUMMARY"])
     return table
+
+
+def _in_pixels(names: Iterable[str]) -> bool:
+    return any(bare(name).lower() in _PIXEL_COLUMNS for name in names)
 
 
 def _tables(src: Src, coords: xr.Dataset | None) -> list[Table]:
@@ -140,7 +145,7 @@ def _text_table(text: str) -> Table:
     lines = [line.strip(" ") for line in text.splitlines() if line.strip(' \t,;|"')]
     header = _find_header(lines)
     places = {name: header.names.index(name) for name in header.names if name}
-    if not (find_pair(places) or _PIXEL_COLUMNS & set(places)):  # so this may not be the header at all
+    if not (find_pair(places) or _in_pixels(places)):  # so this may not be the header at all
         return Table(names=list(places))
     rows = _read_rows([line for line in lines[header.number + 1 :] if not _COMMENT.match(line)], header)
     name_column, table = find_name(places), Table()
