@@ -15,6 +15,7 @@ from skysift import schema
 from skysift.config.options import Bands
 from skysift.cube.arrays import GATES, Broadcast, ModelError, Scalar, Usable, on_bands
 from skysift.cube.contents import Contents, CubeLike, check_structure, missing_variable
+from skysift.kernels.drawing import band_shares
 from skysift.kernels.pixels import MODEL_NOISE, BadPixel, Pixels
 from skysift.kernels.types import Floats
 from skysift.schema import Region, extent, place_in
@@ -286,22 +287,18 @@ def select(
     for dim in summed:
         schema.check_disjoint(contents.label, coords, dim)
     count = arrays["counts"].sizes.get("energy", 1)
-    shares = power_law_shares(coords, count, index) or (1 / count,) * count
+    edges = log_edges(coords, count)
+    shares = (1 / count,) * count if edges is None else tuple(band_shares(edges, float(index))[0].tolist())
     return Cube(
         contents.label, arrays, chosen, summed, shares, schema.summed_coords(coords, summed), contents
     )
 
 
-def power_law_shares(coords: xr.Dataset, bands: int, index: float) -> tuple[float, ...] | None:
-    """The share of the photons of E^-index in each band. None unless the bands have energies above 0."""
-    if bands == 1:
-        return (1.0,)
-    if not schema.has_edges(coords, "energy"):
+def log_edges(coords: xr.Dataset, bands: int) -> Floats | None:
+    """ln E at the two ends of each band. None unless there are several, with energies above 0."""
+    if bands == 1 or not schema.has_edges(coords, "energy"):
         return None
     low, high = (coords[f"energy_{end}"].values.astype(np.float64) for end in ("min", "max"))
     if not ((low > 0) & (high > low) & np.isfinite(high)).all():
         return None
-    width = np.log(high / low)
-    integral = np.expm1((1 - index) * width) / (1 - index) if index != 1 else width
-    photons = (low / low.min()) ** (1 - index) * integral
-    return tuple((photons / photons.sum()).tolist())
+    return np.log(np.column_stack([low, high]))

@@ -6,7 +6,7 @@ from typing import Annotated
 import numpy as np
 
 from skysift.config.options import Option, number
-from skysift.cube.selection import Cube, power_law_shares
+from skysift.cube.selection import Cube, log_edges
 from skysift.kernels.drawing import band_shares, many_band_shares
 from skysift.kernels.types import Floats
 
@@ -33,11 +33,8 @@ class Spectrum:
         """Of the bands in use, before any sum."""
         count, coords = cube.all_sizes.get("energy", 1), cube.contents.coords
         coords = coords.isel(energy=list(cube.bands), missing_dims="ignore") if cube.bands else coords
-        if count == 1 or power_law_shares(coords, count, DEFAULT_INDEX) is None:
-            return Spectrum(np.tile([0.0, 1.0], (count, 1)))
-        return Spectrum(
-            np.log(np.column_stack([coords["energy_min"], coords["energy_max"]]).astype(np.float64))
-        )
+        edges = log_edges(coords, count)
+        return Spectrum(np.tile([0.0, 1.0], (count, 1)) if edges is None else edges)
 
     def __len__(self) -> int:
         return len(self.log_edges)
