@@ -287,7 +287,7 @@ def test_a_wrong_psf_is_named(factor):
 def test_a_source_that_the_data_do_not_show_is_named():
     cube = xr.Dataset({"counts": (YX, np.random.default_rng(0).poisson(2, (41, 41)))})
     fit = skysift.fit(cube, [PointSource("a", x=300, y=20), Constant()], psf="gaussian:1.5px")
-    assert not fit.converged and any("say nothing of a:" in warning for warning in fit.warnings)
+    assert not fit.converged and any("say nothing of a." in warning for warning in fit.warnings)
 
 
 def test_many_sources_give_one_answer_for_any_blocks(small_blocks):

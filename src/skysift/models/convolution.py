@@ -1,14 +1,14 @@
 """Extended components through the PSF: on an image's own grid, or on the sky around them."""
 
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 from scipy import fft
 
-from skysift.kernels.mesh import Mesh, find_pixels
+from skysift.kernels.mesh import SPLIT, Mesh, find_pixels
 from skysift.kernels.types import Floats, Indices
 from skysift.models.patch import Patch, PixelGrid
 from skysift.sky.psf import cubic_weights
@@ -43,12 +43,15 @@ def on_sky(
 
     size, found = np.linalg.norm(axes[1]), np.empty(len(mesh.order) + 1, np.int64)
     pixels = found[: find_pixels(mesh, axes[0], min(radius * size, 1.5), found)]
-    points, areas = _nodes(mesh, pixels, fineness + 1 if kernel.size > 1 else 2 * fineness)
+    groups = list(_node_groups(mesh, pixels, fineness + 1 if kernel.size > 1 else 2 * fineness))
     # Lambert's projection keeps areas, and distances from the centre.
-    cells = points @ axes[:0:-1].T / size**2 * np.sqrt(2 / (1 + points @ axes[0]))[..., None] * fineness
-    low = np.floor(cells.min(axis=(0, 1))) - 1 if pixels.size else np.zeros(2)
-    below, part = np.divmod(cells - low, 1)
-    height, width = (below.max(axis=(0, 1), initial=0).astype(int) + 3).tolist()
+    places = [
+        points @ axes[:0:-1].T / size**2 * np.sqrt(2 / (1 + points @ axes[0]))[..., None] * fineness
+        for _, points, _ in groups
+    ]
+    low = np.floor(np.min([cells.min(axis=(0, 1)) for cells in places] or [[1, 1]], axis=0)) - 1
+    high = np.max([cells.max(axis=(0, 1)) for cells in places] or [low], axis=0)
+    height, width = ((high - low).astype(int) + 3).tolist()
     fine = _convolved(evaluate, at, tuple(low / fineness), (height, width), kernel, fineness, np.inf)
 
     planes, sums = (
@@ -56,16 +59,27 @@ def on_sky(
         np.zeros((len(mesh.order), fine.size // (height * width))),
     )
     around = (np.arange(-1, 3)[:, None] * width + np.arange(-1, 3)).ravel()
-    for node in range(areas.shape[1]):
-        down, across = np.moveaxis(cubic_weights(part[:, node]), 1, 0)
-        weights = (down[:, :, None] * across[:, None]).reshape(-1, 16) * areas[:, node, None] / size**2
-        columns = (below[:, node] @ [width, 1]).astype(np.int64)[:, None] + around
-        rows = np.arange(len(pixels) + 1) * 16
-        sums[pixels] += (
-            csr_array((weights.ravel(), columns.ravel(), rows), (len(pixels), len(planes))) @ planes
-        )
+    for (own, _, areas), cells in zip(groups, places, strict=True):
+        (below, part), rows = np.divmod(cells - low, 1), np.arange(len(own) + 1) * 16
+        for node in range(areas.shape[1]):
+            down, across = np.moveaxis(cubic_weights(part[:, node]), 1, 0)
+            weights = (down[:, :, None] * across[:, None]).reshape(-1, 16) * areas[:, node, None] / size**2
+            columns = (below[:, node] @ [width, 1]).astype(np.int64)[:, None] + around
+            sums[own] += csr_array((weights.ravel(), columns.ravel(), rows), (len(own), len(planes))) @ planes
     layers = sums.T.reshape(*fine.shape[:-2], *at.shape[len(at.leading) :])
     return layers * (layers[0] > 0)  # a cubic dips below 0 beside a steep edge
+
+
+def _node_groups(mesh: Mesh, pixels: Indices, count: int) -> Iterator[tuple[Indices, Floats, Floats]]:
+    """The plain pixels and then those that bend, each with at least count² nodes and their areas."""
+    is_bent = mesh.parts[pixels] > 0
+    if (plain := pixels[~is_bent]).size:
+        yield plain, *_nodes(mesh, plain, count)
+    if (bent := pixels[is_bent]).size:
+        parts = mesh.parts[bent, None] + np.arange(SPLIT**2)
+        has_area = mesh.centres[parts, 4] > 0  # on a rim, some have shrunk to nothing
+        points, areas = _nodes(mesh, np.where(has_area, parts, bent[:, None]).ravel(), -(-count // SPLIT))
+        yield bent, points.reshape(len(bent), -1, 3), (areas * has_area.reshape(-1, 1)).reshape(len(bent), -1)
 
 
 def _nodes(mesh: Mesh, pixels: Indices, count: int) -> tuple[Floats, Floats]:

@@ -10,7 +10,6 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, ClassVar
 
-import astropy.units as u
 import astropy_healpix
 import numpy as np
 from astropy.coordinates import SkyCoord
@@ -19,11 +18,13 @@ from numpy.typing import ArrayLike
 from skysift.kernels.mesh import SPLIT, Mesh, make_mesh
 from skysift.kernels.projections import sphere_vectors
 from skysift.kernels.types import Floats, Indices
+from skysift.sky.frames import CelestialFrame
 from skysift.sky.geometry import Geometry
 from skysift.sky.healpix import HealpixGeometry
 from skysift.sky.image import ImageGeometry
+from skysift.sky.projection import HealpixProjection, ImageProjection
 from skysift.sky.scales import pixel_degrees
-from skysift.sky.sphere import lonlat_of, to_pixel
+from skysift.sky.sphere import lonlat_of
 
 _NUDGE = 1e-3  # of a pixel, for derivatives
 _SPLITS = np.linspace(-0.5, 0.5, SPLIT + 1)
@@ -68,16 +69,8 @@ class Chart(ABC):
         """Of these pixels, in their order."""
 
     @abstractmethod
-    def _outline(self, region: dict[str, slice]) -> tuple[Floats, float]:
-        """Some points, and a distance from them within which a whole region lies."""
-
     def ball(self, region: dict[str, slice]) -> tuple[Floats, float]:
         """A centre and a radius that hold a region and the pixels around it. It is cheaper than a mesh."""
-        points, slack = self._outline(region)
-        if not np.isfinite(points).all():
-            return np.zeros(3), math.inf
-        centre = points.mean(axis=0)
-        return centre, float(np.linalg.norm(points - centre, axis=1).max()) + slack
 
     def pixels_in(self, region: dict[str, slice]) -> Indices:
         sizes = self.geometry.sizes
@@ -113,10 +106,9 @@ class ImageChart(Chart):
         return self.geometry.lonlat(first, second)
 
     def from_lonlat(self, lon: ArrayLike, lat: ArrayLike) -> tuple[Floats, Floats]:
-        x, y = to_pixel(self.geometry.parent_wcs(), lon, lat)
-        # Far outside the field, a distortion's polynomial can send a position back into it.
-        miss = np.linalg.norm(_vectors(*self.to_lonlat(x, y)) - _vectors(lon, lat), axis=-1)
-        return np.where(miss < 1e-6, x, np.nan), np.where(miss < 1e-6, y, np.nan)
+        lon, lat = np.broadcast_arrays(lon, lat)
+        x, y = ImageProjection.by_wcslib(self.geometry.parent_wcs(), lon.ravel(), lat.ravel())
+        return x.reshape(lon.shape) - 0.5, y.reshape(lon.shape) - 0.5
 
     def points(self, first: ArrayLike, second: ArrayLike) -> Floats:
         return _vectors(*self.to_lonlat(first, second))
@@ -145,26 +137,31 @@ class ImageChart(Chart):
         return make_mesh(vertices, corners, order, True, lambda bent: self._lattices(x[bent], y[bent]))
 
     def _lattices(self, x: Indices, y: Indices) -> Floats:
-        """Vertices within some pixels. Those off the sky are drawn back to its rim, towards the centre."""
+        """Vertices within some pixels. Those off the sky are drawn back to its rim."""
         points = self._at(x[:, None, None] + _SPLITS, y[:, None, None] + _SPLITS[:, None])
-        pixel, row, column = np.nonzero(np.isnan(points[..., 0]))
+        is_off = np.isnan(points[..., 0])
+        pixel, row, column = np.nonzero(is_off)
         if pixel.size:
-            share = np.zeros(len(pixel))  # of the way from the centre that is on the sky
-            for step in 0.5 ** np.arange(1, 9):
-                trial = self._at(
-                    x[pixel] + (share + step) * _SPLITS[column], y[pixel] + (share + step) * _SPLITS[row]
-                )
-                share += step * np.isfinite(trial[:, 0])
-            points[pixel, row, column] = self._at(
-                x[pixel] + share * _SPLITS[column], y[pixel] + share * _SPLITS[row]
-            )
+            # They move towards the centre. But where the rim crosses a side, the next one moves along that.
+            start, end = np.zeros((2, len(pixel))), _SPLITS[np.array([column, row])]
+            for down, across in ((0, -1), (0, 1), (-1, 0), (1, 0)):
+                beside = np.clip([column + across, row + down], 0, SPLIT)
+                along = ((column if down else row) % SPLIT == 0) & ~is_off[pixel, beside[1], beside[0]]
+                start[:, along] = _SPLITS[beside[:, along]]
+            first, share = start + np.array([x[pixel], y[pixel]]), np.zeros(len(pixel))
+            for step in 0.5 ** np.arange(1, 11):
+                share += step * np.isfinite(self._at(*(first + (share + step) * (end - start)))[:, 0])
+            points[pixel, row, column] = self._at(*(first + share * (end - start)))
         return points
 
-    def _outline(self, region: dict[str, slice]) -> tuple[Floats, float]:
+    def ball(self, region: dict[str, slice]) -> tuple[Floats, float]:
         y, x = (np.linspace(region[dim].start - 0.5, region[dim].stop - 0.5, 9) for dim in "yx")
         points = self._at(x, y[:, None])
+        if not np.isfinite(points).all():
+            return np.zeros(3), math.inf
+        centre = points.mean(axis=(0, 1))
         gaps = sum(np.linalg.norm(np.diff(points, axis=axis), axis=-1).max() for axis in (0, 1))
-        return points.reshape(-1, 3), float(gaps) + 2 * self.pixel_size
+        return centre, float(np.linalg.norm(points - centre, axis=-1).max() + gaps) + 2 * self.pixel_size
 
     def _at(self, x: Any, y: Any) -> Floats:
         """Points at positions in the array."""
@@ -208,11 +205,7 @@ class HealpixChart(Chart):
         return lon % 360, lat
 
     def nearest_pixels(self, points: Floats) -> Indices:
-        lon, lat = self.coordinates(points)
-        cells = astropy_healpix.lonlat_to_healpix(
-            lon * u.deg, lat * u.deg, self.geometry.nside, order="nested"
-        )
-        return self.geometry.places(cells)[..., None]
+        return self.geometry.places_at(*self.coordinates(points))[..., None]
 
     def mesh(self, pixels: Indices) -> Mesh:
         cells = self.geometry.cells
@@ -225,12 +218,10 @@ class HealpixChart(Chart):
         corners = np.arange(len(vertices)).reshape(-1, 4)
         return make_mesh(vertices, corners, order, True, lambda bent: lattices(numbers[bent], _SPLITS + 0.5))
 
-    def _outline(self, region: dict[str, slice]) -> tuple[Floats, float]:
-        side = min(16, self.geometry.nside)
-        parents = np.unique(self.geometry.numbers(region["cell"]) // side**2)
-        return _cell_points(parents, self.geometry.nside // side, 0.5, 0.5), (
-            1.1 * side + 2
-        ) * self.pixel_size
+    def ball(self, region: dict[str, slice]) -> tuple[Floats, float]:
+        frame = CelestialFrame("icrs")  # any serves, since nothing is turned
+        centre, radius = HealpixProjection(self.geometry, frame).patches(region, frame).ball()
+        return centre, radius + 2 * self.pixel_size
 
 
 def sphere_chart(geometry: Geometry) -> Chart:

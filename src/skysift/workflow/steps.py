@@ -107,7 +107,8 @@ def _with_named_steps(step: Step, earlier: Mapping[str, str], of_tiles: Collecti
             )
         if step.per_tile and text not in (of_tiles or ()):
             raise step.settings.error(
-                key, f"{text!r} is made once, after this step has run for each tile. Name a step of the tiles."
+                key,
+                f"{text!r} is made once, after this step has run for each tile. Name a step of the tiles.",
             )
         named[key] = text
     options = {key: text for key, text in step.options.items() if key not in named}

@@ -112,8 +112,8 @@ def lost_sources(problem: Problem, summary: Mapping[str, Any]) -> list[str]:
     found = []
     if unseen:
         found.append(
-            f"The data say nothing of {first_few(unseen, 5)}: it lies off the map, under the mask or on "
-            "another source. Check its position, or drop it."
+            f"The data say nothing of {first_few(unseen, 5)}. Such a source lies off the map, under the mask "
+            "or on another source. Check its position, or drop it."
         )
     if faint:
         found.append(

@@ -3,9 +3,12 @@
 import dataclasses
 import math
 
+import numpy as np
+
 from skysift.analysis.fitting import blobs
 from skysift.analysis.fitting.passes import BinnedImages, Overlaps, Totals
 from skysift.analysis.fitting.problem import State
+from skysift.analysis.fitting.sky_blobs import on_sky
 from skysift.engine.grid import Grid
 from skysift.engine.passes import Summary
 from skysift.engine.runners import Runner
@@ -115,15 +118,17 @@ class _Finder:
                     shared, radius=shared.radius * 1.5, flux=shared.flux / 2
                 )
                 continue
+            found[component.name] = self._closer(component, blob, scene, window, alone)
             scene = blobs.blanked(scene, blob) if len(sought) > 1 else scene
-            found[component.name] = self._closer(component, blob, window, alone)
         guesses = {
             component.name: component.guess(self._intrinsic(component, found[component.name]))
             for component in sought
         }
         return self.state | guesses
 
-    def _closer(self, component: Located, blob: Blob, window: tuple[range, range], alone: bool) -> Blob:
+    def _closer(
+        self, component: Located, blob: Blob, scene: blobs.Scene, window: tuple[range, range], alone: bool
+    ) -> Blob:
         """Measure a source again in finer bins until it spans some, and give it in the cube's coordinates."""
         while (step := window[0].step) > 1 and blob.radius * blob.q < 2:
             reach = min(max(8, 6 * blob.radius), _SIDE / 4) * step
@@ -145,15 +150,16 @@ class _Finder:
         pa = blob.pa if dx * dy > 0 else (math.pi - blob.pa) % math.pi
         area = abs(dx * dy)  # the picture's exposure is a sum over the pixels of a bin
         radius, x, y = blob.radius * math.sqrt(area), x0 + blob.x * dx, y0 + blob.y * dy
-        return Blob(
-            x,
-            y,
-            blob.q,
-            pa,
-            radius,
-            blob.concentration,
-            blob.flux * area * self._exposure_ratio(component, window),
+        blob, placing = (
+            dataclasses.replace(blob, x=x, y=y, pa=pa, radius=radius),
+            self.observation.frame.placing,
         )
+        if placing is not None and placing.is_curved:
+            rows, columns = np.indices(scene.counts.shape)
+            points = placing.chart.points(x0 + columns * dx, y0 + rows * dy)
+            is_placed = component.position(component.given) is not None
+            blob = on_sky(blob, scene, points, placing.chart, math.sqrt(area), is_placed, alone)
+        return dataclasses.replace(blob, flux=blob.flux * area * self._exposure_ratio(component, window))
 
     def _exposure_ratio(self, component: Located, window: tuple[range, range]) -> float:
         """A source that the exposure does not scale has its flux in counts."""
