@@ -80,7 +80,7 @@ def read_window(array: Array, window: Window, cache: Cache) -> Floats:
     return values
 
 
-class Product(Derived):
+class Multiplied(Derived):
     """Two arrays multiplied by dimension name."""
 
     def __init__(self, first: Array, second: Array) -> None:
@@ -102,7 +102,7 @@ class Layers(Derived):
         return np.stack([array.read(region, cache) for array in self.inputs])
 
 
-class Interpolated(Derived):
+class AtPixels(Derived):
     """An array on cells, at the pixels that they were made from."""
 
     def __init__(self, array: Array, cells: Coarsening) -> None:
@@ -124,4 +124,4 @@ class Interpolated(Derived):
 
 
 def interpolated(array: Array, cells: Coarsening) -> Array:
-    return array if cells.factor == 1 else Interpolated(array, cells)
+    return array if cells.factor == 1 else AtPixels(array, cells)

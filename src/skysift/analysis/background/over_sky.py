@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from skysift.analysis.background.cells import (
     LAYER,
     Layers,
-    Product,
+    Multiplied,
     SumCells,
     SumPixels,
     interpolated,
@@ -79,7 +79,7 @@ def _parted(cells: Cube, sources: Array) -> Cube:
     kinds = {"": Usable([], [sources]), "source_": sources}
     return cells.with_arrays(
         {
-            kind + name: Product(array, where)
+            kind + name: Multiplied(array, where)
             for kind, where in kinds.items()
             for name, array in cells.arrays.items()
         }

@@ -8,7 +8,7 @@ import numpy as np
 import xarray as xr
 from numpy.typing import NDArray
 
-from skysift.analysis.background.cells import Product
+from skysift.analysis.background.cells import Multiplied
 from skysift.analysis.background.levels import PlaneSums, levels_of
 from skysift.cube.arrays import GATES, MemoryArray
 from skysift.cube.selection import Cube
@@ -33,7 +33,7 @@ def with_template(cube: Cube) -> Cube:
     if geometry.wcs().wcs.ctype[0][5:8] in _EQUAL_AREA or even_metric(geometry) is not None:
         return cube
     return cube.with_arrays(
-        cube.arrays | {"model": Product(cube.arrays["model"], SolidAngles(geometry, cube.label))}
+        cube.arrays | {"model": Multiplied(cube.arrays["model"], SolidAngles(geometry, cube.label))}
     )
 
 
@@ -65,7 +65,7 @@ def with_bands_weighted(runner: Runner, cube: Cube, sample: Cube) -> tuple[Cube,
                 f"{cube.label} has a band with no pixel left to learn from. Exclude less, or choose the "
                 "others with --bands."
             )
-    model = {"model": Product(cube.arrays["model"], _PlaneRatios(xr.Variable(tuple(sizes), ratios)))}
+    model = {"model": Multiplied(cube.arrays["model"], _PlaneRatios(xr.Variable(tuple(sizes), ratios)))}
     return cube.with_arrays(cube.arrays | model), sample.with_arrays(sample.arrays | model)
 
 
