@@ -1,0 +1,190 @@
+"""How the counts of a steady sky are shared among its epochs.
+
+A steady source follows the exposure. The background follows the exposure times a level for each epoch,
+which the pixels without a source show. Where the exposure does not tell of lost time, the sources
+together do.
+"""
+
+import dataclasses
+import math
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from scipy.special import pdtr
+
+from skysift.cube.arrays import Broadcast, Scalar
+from skysift.cube.selection import Cube
+from skysift.engine.cube_passes import BlockData, CubePass
+from skysift.engine.grid import Block
+from skysift.engine.passes import BlockOutput, Summary
+from skysift.engine.runners import Runner
+from skysift.errors import InputError
+from skysift.kernels.pixels import Pixels
+from skysift.kernels.poisson import log_tail
+from skysift.kernels.types import Floats
+from skysift.schema import Variable
+from skysift.sky.lengths import Length
+from skysift.sky.neighbours.choosing import for_discs, widest_on_grid
+from skysift.store.arrays import Array
+
+FEWEST_COUNTS, FEWEST_APERTURES = 100, 10  # that the source-free pixels need, to show the background
+SOURCE_LEVEL = math.log(1e-4)  # the ln p at which an aperture holds a source
+UNEVEN = 1.25  # by this factor the background may exceed its median without counting as a source
+DOMINANT = 0.4  # an aperture with this share of the counts decides the field's light curve
+WINGS = 0.1  # the share of a source's counts that may lie far out among the source-free pixels
+LOST_LEVEL = 1e-3  # the chance that a field which lost no time is taken to have lost some
+_OCTAVES, _STEPS = 200, 8  # of the histogram of rates: its reach each way from 1, and its bins to an octave
+
+
+@dataclass(frozen=True)
+class EpochWeights:
+    """Factors on the exposure, one for each epoch. Their scale is arbitrary."""
+
+    exposure: Floats  # the sum over the usable pixels, so 0 in an epoch that has none
+    background: Floats | None  # None where the field has too few source-free counts to show it
+    live: Floats | None  # the observed part of each epoch; None unless time was lost that the exposure lacks
+    pixels: int  # how many are usable in any epoch
+
+    @property
+    def factors(self) -> Floats:
+        """A row for each way in which steady counts may be shared. The first is the exposure alone."""
+        rows = (np.ones(self.exposure.size), self.background, self.live)
+        return np.array([row for row in rows if row is not None])
+
+
+def on_exposure(cube: Cube) -> Cube:
+    """A selected cube with its exposure, or 1, in the place of the model."""
+    arrays = {name: cube.arrays[name] for name in ("counts", "mask", "exposure") if name in cube.arrays}
+    exposure = Broadcast(arrays.get("exposure") or Scalar(1.0), arrays["counts"].sizes)
+    return cube.with_arrays({**arrays, "model": exposure})
+
+
+def epoch_weights(runner: Runner, cube: Cube, radius: Length) -> EpochWeights:
+    """Of a cube with epochs, from the sum of its bands. Sources are found in apertures of `radius`."""
+    bands = ("energy",) * ("energy" in cube.all_sizes)
+    epochs = dataclasses.replace(on_exposure(cube), summed=bands)
+    image = dataclasses.replace(epochs, summed=("time", *bands))
+    geometry = cube.geometry
+    if radius.in_pixels:
+        radius = Length(min(radius.value, widest_on_grid(geometry) / 2), True)
+    rates = runner.summary(_Rates(image, nearby=for_discs(geometry, radius)))
+    if not rates["pixels"]:
+        raise InputError(
+            f"{cube.label} has no usable pixel: each is masked, has no exposure, or is blank in the counts. "
+            "Check the sense of the mask, and the grids."
+        )
+    finding = _Sources(
+        image, radius, UNEVEN * _median(rates["rates"]), nearby=for_discs(geometry, radius * 2)
+    )
+    sums = runner.summary(_EpochSums(epochs, runner.stage(finding)["sources"]))
+    counts, exposure, free_counts, free_exposure = sums["sums"]
+
+    aperture = exposure.sum() * rates["area"] / rates["pixels"] ** 2
+    is_one_source = rates["brightest"] > DOMINANT * counts.sum()
+    fewest = max(FEWEST_COUNTS, WINGS * rates["brightest"] * is_one_source)
+    background = live = None
+    if free_counts.sum() >= fewest and free_exposure.sum() >= FEWEST_APERTURES * aperture:
+        background = _ratio(free_counts, free_exposure)
+    states_time = "exposure" in cube.arrays and "time" in cube.arrays["exposure"].dims
+    if not states_time and _has_lost_time(counts[exposure > 0], exposure[exposure > 0]):
+        covered = exposure - free_exposure
+        excess = np.maximum(counts - free_counts - covered * _ratio(free_counts, free_exposure), 0)
+        if rates["brightest"] < DOMINANT * excess.sum():
+            live = _ratio(excess, covered)
+        else:  # one source cannot vouch for itself, but an epoch without any count was not observed
+            live = (counts > 0).astype(np.float64)
+    return EpochWeights(exposure, background, live, rates["pixels"])
+
+
+def _ratio(counts: Floats, exposure: Floats) -> Floats:
+    """An epoch without exposure gets the mean."""
+    mean = counts.sum() / exposure.sum() if exposure.any() else 0.0
+    return np.divide(counts, exposure, out=np.full(counts.size, mean), where=exposure > 0)
+
+
+def _median(histogram: Floats) -> float:
+    middle = np.searchsorted(np.cumsum(histogram), histogram.sum() / 2)
+    return float(2 ** ((middle + 0.5) / _STEPS - _OCTAVES))
+
+
+def _has_lost_time(counts: Floats, exposure: Floats) -> bool:
+    """Whether some run of 1, 2, 4… epochs has clearly fewer counts than is usual."""
+    level = LOST_LEVEL / (2 * counts.size)
+    while np.count_nonzero(counts) >= 4:
+        usual = np.median((counts / exposure)[counts > 0])
+        # Where most runs are empty by chance, the others overstate the rate.
+        if np.median(counts[counts > 0]) >= 10 and pdtr(counts, usual * exposure).min() < level:
+            return True
+        counts, exposure = (np.add.reduceat(row, np.arange(0, row.size, 2)) for row in (counts, exposure))
+    return False
+
+
+@dataclass(frozen=True, eq=False)
+class _Rates(CubePass):
+    """A histogram of counts over exposure, in the apertures that have counts."""
+
+    def compute(self, block: Block, data: BlockData, out: BlockOutput) -> Summary:
+        assert self.nearby is not None
+        around, pixels = self.surroundings(block), data.pixels
+        sums = around.window_sums([pixels.counts, pixels.model, np.asarray(pixels.use)], self.nearby.reach)
+        used = around.in_block(np.asarray(pixels.use))
+        counts, exposure, area = (around.in_block(plane)[used] for plane in sums)
+        bins = (np.log2(counts[counts > 0] / exposure[counts > 0]) + _OCTAVES) * _STEPS
+        size = 2 * _OCTAVES * _STEPS
+        return {
+            "rates": np.bincount(bins.clip(0, size - 1).astype(np.int64), minlength=size),
+            "pixels": int(used.sum()),
+            "area": float(area.sum()),
+            "brightest": float(counts.max(initial=0)),
+        }
+
+    def merge(self, total: Summary, part: Summary) -> Summary:
+        brightest = max(total.get("brightest", 0.0), part["brightest"])
+        return super().merge(total, part) | {"brightest": brightest}
+
+
+@dataclass(frozen=True, eq=False)
+class _Sources(CubePass):
+    """The pixels of every aperture that is clearly brighter than a rate."""
+
+    radius: Length
+    rate: float
+
+    @property
+    def maps(self) -> Mapping[str, Variable]:
+        return {"sources": Variable("bool")}
+
+    def compute(self, block: Block, data: BlockData, out: BlockOutput) -> Summary:
+        around = self.surroundings(block)
+        counts, exposure = around.window_sums([data.pixels.counts, data.pixels.model], self.radius)
+        model = self.rate * exposure
+        is_bright = log_tail(Pixels(counts, model, counts > model)) < SOURCE_LEVEL
+        out["sources"][...] = around.in_block(around.window_sums([is_bright * 1.0], self.radius)[0]) > 0
+        return {}
+
+
+@dataclass(frozen=True, eq=False)
+class _EpochSums(CubePass):
+    """Each epoch's counts and exposure: of all pixels, and of those without a source."""
+
+    sources: Array
+
+    @property
+    def arrays(self) -> Iterable[Array]:
+        return [*super().arrays, self.sources]
+
+    def compute(self, block: Block, data: BlockData, out: BlockOutput) -> Summary:
+        counts, exposure, _ = data.pixels.cleaned()
+        is_free = ~self.sources.read(block.region, data.cache).ravel()
+        planes = [values.reshape(len(values), -1) for values in (counts, exposure)]
+        sums = [values.sum(axis=1) for values in planes]
+        sums += [np.einsum("tp,p->t", values, is_free.astype(np.float64)) for values in planes]
+        return {"first": block.region["time"].start, "sums": np.array(sums)}
+
+    def merge(self, total: Summary, part: Summary) -> Summary:
+        sums: Any = total["sums"] if total else np.zeros((4, self.cube.sizes["time"]))
+        if part:
+            sums[:, part["first"] : part["first"] + part["sums"].shape[1]] += part["sums"]
+        return {"first": 0, "sums": sums}
