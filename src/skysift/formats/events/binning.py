@@ -1,15 +1,18 @@
 """From event lists to a cube of counts."""
 
+import contextlib
 import os
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Annotated, Any, cast
 
 import numpy as np
 import xarray as xr
+from numpy.typing import NDArray
 
 from skysift.config.options import A_PATH, Option, Overwrite, PathLike
+from skysift.cube.arrays import MemoryArray, Usable
 from skysift.engine.copying import Copy, copy_grid
 from skysift.engine.grid import Block, Grid, tiled_grid
 from skysift.engine.passes import BlockOutput, Pass, Summary
@@ -17,23 +20,26 @@ from skysift.engine.plans import Inputs, MapPlan
 from skysift.engine.targets import Output, Target, analysis, target_for
 from skysift.errors import DamageError, InputError, OptionError
 from skysift.formats.events import energies, positions
+from skysift.formats.events.coverage import covering_epochs, good_time
 from skysift.formats.events.expressions import Expression
 from skysift.formats.events.good_times import GoodTimes, assigned, read_good_times
-from skysift.formats.events.placing import REASONS, Rules
+from skysift.formats.events.placing import GTI, REASONS, Rules
 from skysift.formats.events.sorting import ListedFile, sort_events
 from skysift.formats.events.voxel_lists import Counts, ListFolder, Numbering
 from skysift.formats.files import InputFile
 from skysift.formats.fits import clocks
 from skysift.formats.fits.axes import Axis
 from skysift.formats.fits.hdus import read_hdus
+from skysift.formats.fits.tables import Table, event_table
 from skysift.formats.maps import grids
 from skysift.formats.maps.edges import EnergyEdges
 from skysift.formats.maps.reader import MapGrid
 from skysift.formats.naming import expand, src_list
 from skysift.formats.sky_masks import OnSky
-from skysift.schema import VARIABLES, Variable
+from skysift.schema import VARIABLES, Region, Variable
 from skysift.sky.image import ImageGeometry
 from skysift.store.arrays import Array, Cache
+from skysift.store.checksum import digest
 from skysift.store.folder import Folder
 from skysift.store.locations import folder_at
 from skysift.store.scratch import Scratch
@@ -43,7 +49,7 @@ if TYPE_CHECKING:
     from astropy.time import Time
     from astropy.units import Quantity
 
-VERSION = 2
+VERSION = 3
 OWN = "own"
 
 _YES, _NO = "(?i:own|true|yes|1)", "(?i:false|no|0)"
@@ -96,7 +102,7 @@ def bin_events(
     time_edges: Annotated[
         "str | Time | Quantity | None",
         Option(
-            "The epochs' edges: 54682,54689MJD, START:STOP:STEP with MJD or s, or dates.",
+            "The epochs: a length (500s, 7d), 54682,54689MJD, START:STOP:STEP with MJD or s, or dates.",
             clocks.time_edges,
             "EDGES",
         ),
@@ -137,7 +143,8 @@ def bin_events(
     Returns
     -------
     xarray.Dataset
-        `counts`, and `mask` if some pixels are off the sky. Without `output` it is summed on demand
+        `counts`, and `mask` if some pixels are off the sky or no list covers some epochs. With --gti,
+        `exposure` is each epoch's good time in seconds. Without `output` it is summed on demand
         from temporary files.
     """
     origins: tuple[Folder, ...] = ()
@@ -146,14 +153,16 @@ def bin_events(
         layout = grids.described_grid(center, width, pixel_size, projection, nside, frame)
     else:
         layout, origins, channels = grids.grid_like(like, frame)
-    layout = grids.with_bins(layout, cast(Axis | None, energy_edges), cast(Axis | None, time_edges))
+    files, wanted = _listed(src_list(events)), cast(Axis | clocks.EpochLength | None, time_edges)
+    if isinstance(wanted, clocks.EpochLength):
+        wanted = covering_epochs(_tables(files), wanted)
+    layout = grids.with_bins(layout, cast(Axis | None, energy_edges), wanted)
     epochs, bands = layout.axis("time"), layout.axis("energy") or layout.band
     if energy_column and not bands:
         raise OptionError(
             "--energy-column serves to sort events into bands, but there are none. Add --energy-edges."
         )
 
-    files = _listed(src_list(events))
     good_times = cast(list[str], gti or [])
     own = {text: match[1] for text in good_times if (match := re.fullmatch(_OWN_TABLES, text))}
     gti_files = [ListedFile(src) for text in good_times if text not in own for src in expand(text)]
@@ -183,7 +192,7 @@ def bin_events(
         options["channels"] = str(rules.channels.ranges)
     return MapPlan(
         Inputs(layout.coords(), [*files, *gti_files], origins),
-        lambda runner: [_summing(files, rules, layout, target_for(output)), *_masking(layout)],
+        lambda runner: _passes(files, rules, layout, target_for(output)),
         options=options,
     )
 
@@ -206,6 +215,12 @@ def _listed(texts: list[str]) -> list[ListedFile]:
     return [file for same in files.values() for file in same]
 
 
+def _tables(files: list[ListedFile]) -> Iterator[Table]:
+    for file in files:
+        with contextlib.closing(Scratch()) as scratch:
+            yield event_table(read_hdus(InputFile.open(file.path, scratch)), file.hdu)
+
+
 def _good_times(file: ListedFile) -> list[GoodTimes]:
     scratch = Scratch()
     try:
@@ -214,7 +229,7 @@ def _good_times(file: ListedFile) -> list[GoodTimes]:
         scratch.close()
 
 
-def _summing(files: list[ListedFile], rules: Rules, layout: MapGrid, target: Target) -> Pass:
+def _passes(files: list[ListedFile], rules: Rules, layout: MapGrid, target: Target) -> list[Pass]:
     grid = tiled_grid({axis.name: axis.size for axis in layout.axes} | layout.geometry.sizes)
     # Lists lie outside the work folder, which is one for each set of files, so that they serve the next set.
     if (folder := target.lasting_folder("events")) is None:
@@ -238,15 +253,42 @@ def _summing(files: list[ListedFile], rules: Rules, layout: MapGrid, target: Tar
         )
     total = found["tally"].get("counts", 0)
     counts = Counts(lists, found["lists"], "int32" if total < 1 << 31 else "int64")
-    return _Sum(grid, counts, total, _report(found["tally"], list(found["no_good_time"]), rules, len(files)))
+    report = _report(found["tally"], list(found["no_good_time"]), rules, len(files))
+    masks: list[Array] = []
+    if isinstance(layout.geometry, ImageGeometry) and layout.geometry.has_rim():
+        masks.append(OnSky(layout.geometry))
+    exposure: list[Pass] = []
+    if rules.epochs:
+        is_cut = GTI in rules.cuts
+        records = (list(parts.values()) for parts in found["coverage"].values())
+        seconds, is_covered = good_time(records, rules.epochs, is_cut)
+        report["epochs_masked"] = int(np.count_nonzero(~is_covered))
+        if not is_covered.all():
+            masks.append(_ByEpoch(is_covered))
+        if is_cut:
+            report["good_time"] = float(seconds.sum())
+            variable = Variable("float64", {"long_name": "good time", "units": "s"})
+            exposure.append(_copy("exposure", variable, _ByEpoch(seconds), grid))
+    mask = [_copy("mask", VARIABLES["mask"], Usable(masks), grid)] if masks else []
+    return [_Sum(grid, counts, total, report), *mask, *exposure]
 
 
-def _masking(layout: MapGrid) -> list[Pass]:
-    geometry = layout.geometry
-    if not isinstance(geometry, ImageGeometry) or not geometry.has_rim():
-        return []
-    on_sky = OnSky(geometry)
-    return [Copy(copy_grid(on_sky, together=True), "mask", "the mask", VARIABLES["mask"], on_sky, None)]
+def _copy(name: str, variable: Variable, array: Array, counts: Grid) -> Pass:
+    """Epochs are chunked as those of the counts, so that a new one changes nothing that the others read."""
+    grid = copy_grid(array, together=True)
+    if grid.dims == ("time",):
+        grid = Grid(grid.dims, grid.shape, counts.block_shape[:1], (1,))
+    return Copy(grid, name, f"the {name}", variable, array, None, gives_share=name == "mask")
+
+
+class _ByEpoch(MemoryArray):
+    """A value for each epoch. A block depends only on those that it reads."""
+
+    def __init__(self, values: NDArray[Any]) -> None:
+        super().__init__(xr.Variable("time", values))
+
+    def form(self, region: Region) -> Any:
+        return digest(self.read(region, Cache()))
 
 
 def _report(tally: Mapping[str, int], no_good_time: list[str], rules: Rules, files: int) -> Summary:

@@ -101,12 +101,10 @@ class TimeCut:
                 for t in part.tables
             ]
             by_chips.setdefault(part.chips, []).append(_overlap(spans, len(spans)))
+        self.by_chips = {chips: _overlap(spans, 1) for chips, spans in by_chips.items()}
         self._parts = [
-            (
-                chips and (table.need(chips[0], "--gti for each chip"), chips[1]),
-                Lookup.of(*_overlap(spans, 1)),
-            )
-            for chips, spans in by_chips.items()
+            (chips and (table.need(chips[0], "--gti for each chip"), chips[1]), Lookup.of(*spans))
+            for chips, spans in self.by_chips.items()
         ]
 
     def __call__(self, rows: RawRows) -> np.ndarray:

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from skysift.errors import InputError
+from skysift.formats.events.coverage import Coverage
 from skysift.formats.events.energies import EnergyColumn, band_edges, channel_edges
 from skysift.formats.events.expressions import Expression
 from skysift.formats.events.good_times import GoodTimes, TimeCut, check_same_place, own_time_cuts
@@ -64,10 +65,12 @@ class Placer:
         ]
         self._table, self._uses_times = table, bool(rules.epochs or rules.good_times)
         self._own = own_time_cuts(table, rules.own_good_times)
-        self._cuts += [(GTI, cut) for cut in self._own]
+        time_cuts = list(self._own)
         if rules.good_times:
             check_same_place(table, rules.good_times)
-            self._cuts.append((GTI, TimeCut(table, rules.good_times)))
+            time_cuts.append(TimeCut(table, rules.good_times))
+        self._cuts += [(GTI, cut) for cut in time_cuts]
+        self.coverage = Coverage(table, rules.epochs, time_cuts) if rules.epochs else None
         self._axes: list[tuple[str, Callable[[RawRows], Floats], OverlappingBins]] = []
         self.clock = self.place = ""  # what must be the same in all files
         if rules.epochs:
@@ -119,7 +122,10 @@ class Placer:
             tally["sky"] += self._numbering.add(dim, positions, voxels)
         layers = [voxels]
         for dim, values, bins in self._axes:
-            layers, lost = bins.add(values(rows), layers)
+            found = values(rows)
+            if dim == "time" and self.coverage:
+                self.coverage.note(found)
+            layers, lost = bins.add(found, layers)
             tally[dim] += lost
         return layers
 

@@ -80,7 +80,7 @@ def sort_events(files: Sequence[ListedFile], rules: Rules, lists: ListFolder, ar
     """Make the lists that are not there yet.
 
     Gives `tally`, `lists` with their blocks, a file for each of the `clocks` and `places` that times refer
-    to, and the files that have `no_good_time`.
+    to, the files that have `no_good_time`, and with epochs the `coverage` of each file's parts.
     """
     recipe = digest(rules, lists.numbering)
     parts = [
@@ -139,12 +139,19 @@ class _Sort(Pass):
             "clocks": {placer.clock: part.file.label},
             "places": {placer.place: part.file.label},
             "no_good_time": {part.file.label: 1} if placer.lacks_good_time else {},
+            "coverage": {part.file.label: {str(part.number): placer.coverage.record()}}
+            if placer.coverage
+            else {},
         }
 
     def merge(self, total: Summary, part: Summary) -> Summary:
         # One file for each clock and place is enough.
         examples = {key: part.get(key, {}) | total.get(key, {}) for key in ("clocks", "places")}
-        return super().merge(total, {**part, "clocks": {}, "places": {}}) | examples
+        coverage = total.pop("coverage", {})
+        for label, records in part.get("coverage", {}).items():
+            coverage[label] = coverage.get(label, {}) | records
+        added = super().merge(total, {**part, "clocks": {}, "places": {}, "coverage": {}})
+        return added | examples | {"coverage": coverage}
 
     def _gathered(self, batches: Iterator[Any], tally: Counter[str]) -> Iterator[Any]:
         buffer, used = np.empty(LIST_LENGTH + BATCH, self.lists.numbering.dtype), 0

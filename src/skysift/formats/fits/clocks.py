@@ -31,8 +31,21 @@ _UTC = ("UTC", "GMT")
 _NO_SCALE = ("", "MJD", "JD")  # OGIP lets TIMESYS name a way to count days
 _EDGES = (
     "rising edges in MJD or in seconds on the mission's clock, as in 54682,54689,54696MJD, "
-    f"START:STOP:STEP with MJD or s, or dates such as 2008-08-04,2008-09-01; at most {MOST_EPOCHS:,} epochs"
+    "START:STOP:STEP with MJD or s, dates such as 2008-08-04,2008-09-01, or a length such as 500s or 7d; "
+    f"at most {MOST_EPOCHS:,} epochs"
 )
+_LENGTH = r"(?i)\s*(\d+\.?\d*(?:e[-+]?\d+)?|\.\d+)\s*(s|ks|min|h|d)(?:ays?)?\s*"
+
+
+@dataclass(frozen=True)
+class EpochLength:
+    """Epochs that are to cover the data."""
+
+    seconds: float
+    in_days: bool  # whether it was given so, which asks for edges in MJD
+
+    def __str__(self) -> str:
+        return f"{self.seconds / DAY:.15g}d" if self.in_days else f"{self.seconds:.15g}s"
 
 
 @dataclass(frozen=True)
@@ -98,6 +111,15 @@ class Clock:
         scale = "" if self.scale.base == "TT" else f" in {self.scale.base}"
         return f"MJD {self.reference[0] + self.reference[1] / DAY:.6f}{scale}"
 
+    def seconds(self, times: Floats) -> Floats:
+        """Its values as seconds after the reference."""
+        return times * self.unit + self.zero
+
+    def mjd(self, times: Floats) -> Floats:
+        """Its values as MJD in TT. It must have a reference."""
+        assert self.reference is not None
+        return self.reference[0] + _days_since(self.reference[0]).values(times, self)
+
     def values(self, times: Floats, clock: "Clock") -> Floats:
         """Another clock's values as this one's. Without a reference, it is taken to share this one's."""
         shift = clock.zero - self.zero
@@ -119,10 +141,9 @@ def dated(axis: Axis, hdu: Hdu) -> Axis:
     table = Table(hdu, [hdu])
     if axis.name != "time" or str(axis.units).upper() == "MJD":
         return axis
-    if not (start := _reference(table, _scale(table, None))):
+    if not _reference(table, _scale(table, None)):
         return axis
-    clock, days = _clock(table, axis.units, None), _days_since(start[0])
-    return axis.converted(lambda times: start[0] + days.values(times, clock), "MJD")
+    return axis.converted(_clock(table, axis.units, None).mjd, "MJD")
 
 
 def epoch_edges(table: Table, column: EventColumn, epochs: Axis) -> tuple[Floats, Floats]:
@@ -140,9 +161,15 @@ def epoch_edges(table: Table, column: EventColumn, epochs: Axis) -> tuple[Floats
     return low, high
 
 
-def time_edges(value: Any) -> Axis:
-    """From text, a Quantity of seconds, astropy Times, or dates."""
+def time_edges(value: Any) -> Axis | EpochLength:
+    """From text, a Quantity of seconds, astropy Times, or dates. One length alone is that of an epoch."""
     try:
+        if isinstance(value, str) and (match := re.fullmatch(_LENGTH, value)):
+            value = float(match[1]) * u.Unit(match[2].lower())
+        if isinstance(value, u.Quantity) and value.isscalar:
+            if not 0 < (seconds := float(value.to_value(u.s))) < np.inf:
+                raise ValueError
+            return EpochLength(seconds, bool(value.unit.to(u.d) >= 1))
         edges, units = _edges(value)
     except (ValueError, TypeError, ZeroDivisionError):
         raise ValueError(_EDGES) from None

@@ -63,6 +63,20 @@ class Scaled(Derived):
         return (self.inputs[0].read(region, cache) * self._factor).astype(self.dtype)
 
 
+class SharedOut(Derived):
+    """A map without epochs, times each epoch's share of it."""
+
+    def __init__(self, array: Array, shares: NDArray[np.float64]) -> None:
+        super().__init__(
+            [array], {"time": len(shares), **array.sizes}, np.result_type(array.dtype, np.float32)
+        )
+        self._shares = shares
+
+    def read(self, region: Region, cache: Cache) -> NDArray[Any]:
+        shares = self._shares[region.get("time", slice(None))]
+        return np.multiply.outer(shares, self.inputs[0].read(region, cache)).astype(self.dtype)
+
+
 class Interpolated(Derived):
     """Linear between the planes along energy. `positions` are fractional plane numbers."""
 

@@ -7,8 +7,11 @@ import warnings
 from collections.abc import Mapping, Sequence
 from typing import Annotated, Any, cast
 
+import numpy as np
+
 from skysift.config.options import A_PATH, Option, Ordering, Overwrite, PathLike, choice, flag, path
 from skysift.cube.arrays import Sum, Usable
+from skysift.cube.contents import Contents
 from skysift.engine.copying import copy_passes
 from skysift.engine.passes import Pass
 from skysift.engine.plans import Inputs, MapPlan
@@ -18,6 +21,7 @@ from skysift.errors import InputError, OptionError
 from skysift.formats.fits.axes import Axis
 from skysift.formats.maps.assembling import read_counts, read_like
 from skysift.formats.maps.datasets import Datasets
+from skysift.formats.maps.derived import SharedOut
 from skysift.formats.maps.edges import EnergyEdges
 from skysift.formats.maps.joint_copies import joint_copies
 from skysift.formats.maps.matching import same_bins
@@ -29,7 +33,7 @@ from skysift.formats.text_input import TextInput
 from skysift.schema import COMPONENT, PLURAL, SPATIAL, check_components
 from skysift.sky.healpix import parse_frame
 from skysift.sky.image import ImageGeometry
-from skysift.store.arrays import Array
+from skysift.store.arrays import Array, Cache
 from skysift.store.coords import coords_digest
 from skysift.wording import show_sizes
 
@@ -179,7 +183,8 @@ def _variables(
     }
 
     if given["exposure"]:
-        variables["exposure"] = read_like(reader, given["exposure"], "exposure", counts, dim)
+        found = read_like(reader, given["exposure"], "exposure", counts, dim)
+        variables["exposure"] = _shared_out(found, [reader.stores.get(src.path) for src in sources])
     elif exposure := datasets.exposure(counts):
         variables["exposure"] = exposure
     if given["uncertainty"]:
@@ -213,6 +218,23 @@ def _variables(
     if keep or drop:
         variables["mask"] = SkyMap("the mask", counts.geometry, array=Usable(keep, drop))
     return counts, variables
+
+
+def _shared_out(exposure: SkyMap, stores: Sequence[Contents | None]) -> SkyMap:
+    """A map without epochs is that of all of them, if the counts come with their good time."""
+    own = [store.arrays.get("exposure") if store else None for store in stores]
+    timed = [array for array in own if array is not None and "time" in array.dims]
+    if "time" in exposure.array.dims or not timed:
+        return exposure
+    if len(own) > 1 or timed[0].dims != ("time",):
+        warnings.warn(
+            f"{exposure.label} has no epochs, and takes the place of an exposure that has. To share it out by "
+            "good time, add it to one cube as `skysift bin --gti` wrote it.",
+            stacklevel=2,
+        )
+        return exposure
+    seconds = np.nan_to_num(timed[0].read({}, Cache()).astype(np.float64)).clip(0)
+    return dataclasses.replace(exposure, array=SharedOut(exposure.array, seconds / (seconds.sum() or 1)))
 
 
 def _check_dimensions(variables: Mapping[str, SkyMap]) -> None:

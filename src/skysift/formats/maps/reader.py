@@ -29,7 +29,7 @@ from skysift.formats.regions.reading import (
     region_table,
     table_regions,
 )
-from skysift.schema import SPATIAL, in_order
+from skysift.schema import SPATIAL, in_order, is_variable
 from skysift.sky.geometry import Geometry, evenly_spaced, geometry_of
 from skysift.sky.healpix import HealpixGeometry, check_nside, frame_name, nside_of
 from skysift.sky.image import ImageGeometry
@@ -135,7 +135,10 @@ class MapReader:
     def map_names(self, path: str) -> set[str]:
         """Those of a file's HDUs that hold maps, or of a store's variables, in upper case."""
         if (store := self.store(path)) is not None:
-            return {name.upper() for name, array in store.arrays.items() if set(array.dims) & set(SPATIAL)}
+            arrays = store.arrays.items()
+            return {
+                name.upper() for name, array in arrays if set(array.dims) & set(SPATIAL) or is_variable(name)
+            }
         return {hdu.name for hdu in self.hdus(path)[1] if is_map(hdu)}
 
     def regions(self, src: Src) -> RegionFile | None:
