@@ -18,7 +18,16 @@ PAGES = [
     "README.md",
     *(
         f"docs/{name}.md"
-        for name in ("statistics", "ps-map", "multiscale", "sources", "background", "inputs", "mosaics", "regions")
+        for name in (
+            "statistics",
+            "ps-map",
+            "multiscale",
+            "sources",
+            "background",
+            "inputs",
+            "mosaics",
+            "regions",
+        )
     ),
 ]
 

@@ -39,6 +39,9 @@ def test_the_weekly_survey_finds_its_flare_in_the_week_that_it_comes(tmp_path):
         (250, 120, 8)
     ]
     assert (steps["cube"]["computed"], steps["cube"]["reused"]) == (2, 16)
+    later = flares(10)["flares"]
+    assert (later["appeared"], later["went"]) == ([], [])
+    assert [(row["epoch"], row["epochs"]) for row in Table.read(later["path"])] == [(8, 2)]
 
 
 def test_the_tiles_list_each_of_their_six_sources_once(tmp_path):

@@ -8,7 +8,7 @@ from astropy.io import fits
 from astropy.wcs import WCS
 
 SIDE, PIXEL_DEGREES = 384, 0.1
-FLARE_WEEK, FLARE = 9, (250, 120, 150.0)  # x, y and counts
+FLARE_WEEKS, FLARE = (9, 10), (250, 120, 150.0)  # x, y and counts
 STEADY = [(80, 300, 200.0), (200, 190, 400.0), (310, 60, 100.0)]
 
 
@@ -24,7 +24,7 @@ def header(week: int) -> fits.Header:
 def observe(week: int, folder: Path) -> None:
     y, x = np.indices((SIDE, SIDE))
     sky = 0.1 + 0.5 * np.exp(-(((y - SIDE / 2) / 40) ** 2))
-    for column, row, counts in STEADY + [FLARE] * (week == FLARE_WEEK):
+    for column, row, counts in STEADY + [FLARE] * (week in FLARE_WEEKS):
         sky += counts / (8 * np.pi) * np.exp(-((x - column) ** 2 + (y - row) ** 2) / 8)
     exposure = 1 + 0.3 * np.sin(week + x / 150)
     counts = np.random.default_rng(week).poisson(sky * exposure)

@@ -89,15 +89,28 @@ def multiscale(summary: Mapping[str, Any]) -> None:
 
 
 def detect(summary: Mapping[str, Any]) -> None:
-    if rows := summary["strongest"]:
-        table(
-            list(rows[0]),
-            ([f"{v:.{DECIMALS[k]}f}" if k in DECIMALS else v for k, v in r.items()] for r in rows),
-        )
+    _strongest(summary["strongest"])
     click.echo(
         f"{summary['sources']:,} sources. A true model gives at most {summary['expected_false']:.2g} on "
         "average."
     )
+
+
+def flares(summary: Mapping[str, Any]) -> None:
+    _strongest(summary["strongest"])
+    click.echo(
+        f"{summary['sources']:,} flare(s) in {summary['epochs']:,} epoch(s), weighted by {summary['weights']}. "
+        f"A steady sky gives at most {summary['expected_false']:.2g} on average."
+    )
+
+
+def _strongest(rows: list[dict[str, Any]]) -> None:
+    decimals = DECIMALS | {"time_min": 5, "time_max": 5}
+    if rows:
+        table(
+            list(rows[0]),
+            ([f"{v:.{decimals[k]}f}" if k in decimals else v for k, v in r.items()] for r in rows),
+        )
 
 
 def info(described: Mapping[str, Any]) -> None:

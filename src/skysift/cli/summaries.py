@@ -14,6 +14,17 @@ def summary_to_print(result: Any) -> dict[str, Any]:
     if not hasattr(result, "colnames"):
         return summary_of(result)
     wanted = ("time", *POSITION_COLUMNS, "excess", "significance", "match_name", "match_distance")
+    if "span_min" in result.colnames:  # a list of flares
+        wanted = (
+            *POSITION_COLUMNS,
+            "time_min",
+            "time_max",
+            "epoch",
+            "epochs",
+            "counts",
+            "model",
+            "significance",
+        )
     names = [name for name in wanted if name in result.colnames]
     strongest = [{name: row[name].item() for name in names} for row in result[:STRONGEST]]
     return {**summary_of(result), "strongest": strongest}

@@ -25,7 +25,8 @@ from skysift.store.manifest import PRIVATE
 COPY = f"{PRIVATE}/sources"
 _UNSEEN = f"{PRIVATE}/unseen"  # the sources last listed from tiles that have failed since
 _DEPTH = "edge_distance"
-_LOGGED = ("tile", "time", "epoch", *POSITION_COLUMNS, "significance", "match_name")
+_TIMES = ("time", "time_min", "time_max", "epoch", "epochs")
+_LOGGED = ("tile", *_TIMES, *POSITION_COLUMNS, "significance", "match_name")
 _FAR = 1e9  # between epochs, in the space where rows are matched
 
 
@@ -54,7 +55,8 @@ def load(folder: Folder, key: str = COPY) -> Table | None:
 
 
 def track_changes(previous: Folder | None, draft: Folder, new: Table) -> dict[str, list[dict[str, Any]]]:
-    """The rows that `appeared` and `went`. A source whose position was only refined does neither.
+    """The rows that `appeared` and `went`. A source whose position was only refined does neither, nor
+    does a flare whose window grew or moved.
 
     Nothing is known of a tile that failed. Its sources are noted in the draft, so that they neither
     go now nor appear when it works again.
@@ -76,8 +78,20 @@ def _unmatched(old: Table, new: Table) -> tuple[Table, Table]:
     if not len(new) or _position(old) != _position(new):
         return new, old
     points, radius = _points(vstack([old, _bare(new)], join_type="inner")), _radius(new)
-    before, now = points[: len(old)], points[len(old) :]
-    return new[KDTree(before).query(now)[0] > radius], old[KDTree(now).query(before)[0] > radius]
+    near = KDTree(points[: len(old)]).query_ball_point(points[len(old) :], radius)
+    matches = _at_same_time(near, new, old)
+    return new[[not rows for rows in matches]], old[~np.isin(np.arange(len(old)), np.concatenate(matches))]
+
+
+def _at_same_time(near: Any, table: Table, others: Table) -> list[list[int]]:
+    """Of the `others` near each row, those that are the same source. Flares must also meet in time."""
+    if not all("span_min" in part.colnames for part in (table, others)):
+        return list(near)
+    start, end = (np.asarray(others[name]) for name in ("span_min", "span_max"))
+    return [
+        [i for i in rows if start[i] <= last and first <= end[i]]
+        for rows, first, last in zip(near, table["span_min"], table["span_max"], strict=True)
+    ]
 
 
 def stacked(tables: Mapping[str, Table]) -> Table:
@@ -97,7 +111,7 @@ def merged(tables: Mapping[str, Table]) -> Table:
     listed = np.ones(len(every), bool)
     if len(every) and all("ra" in table.colnames for table in tables.values()):  # else tiles share no place
         points, tiles = _points(every), np.asarray(every["tile"])
-        near = KDTree(points).query_ball_point(points, _radius(every))
+        near = _at_same_time(KDTree(points).query_ball_point(points, _radius(every)), every, every)
         for row in np.argsort(-np.asarray(every[_DEPTH]), kind="stable"):
             if listed[row]:
                 # Each other tile gives up one row, its nearest, so that a close pair stays a pair.

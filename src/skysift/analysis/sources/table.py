@@ -69,6 +69,14 @@ def source_table(found: Table, geometry: Geometry, coords: xr.Dataset, in_pixels
     return table[np.lexsort((pixel, *reversed(planes.values()), *keys))]
 
 
+def position_columns(geometry: Geometry, pixel: Any, position: Any, in_pixels: bool) -> list[Column]:
+    """The columns that say where rows are, from their pixels and their (x, y, 0) or unit vectors."""
+    return [
+        Column(values, name, unit=_MEANINGS[name][0], description=_MEANINGS[name][1])
+        for name, values in _positions(geometry, pixel, position, in_pixels).items()
+    ]
+
+
 def _positions(geometry: Geometry, pixel: Any, position: Any, in_pixels: bool) -> dict[str, Any]:
     lon, lat = lonlat_of(position.T)
     if isinstance(geometry, HealpixGeometry):

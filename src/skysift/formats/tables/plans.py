@@ -9,7 +9,7 @@ from astropy.table import Column, Table
 from skysift.config.options import A_PATH, Option, PathLike
 from skysift.cube.selection import Cube
 from skysift.engine import summaries
-from skysift.engine.passes import Pass
+from skysift.engine.passes import Pass, Summary
 from skysift.engine.plans import Call, Plan, is_bad_input
 from skysift.engine.runners import RecordingRunner, Runner
 from skysift.engine.targets import Target, or_target
@@ -42,6 +42,10 @@ class TablePlan(Plan[Table]):
     def finish(self, rows: Table, pass_: Pass) -> Table:
         """The table as users get it, from the rows in the order of the blocks."""
         return rows
+
+    def summarise(self, summary: Summary, table: Table) -> Summary:
+        """The pass's summary, with what only the finished table tells."""
+        return summary
 
     def in_memory(self, call: Call) -> Table:
         return self._table(call, Runner(call.name))
@@ -76,7 +80,7 @@ class TablePlan(Plan[Table]):
             attrs = pass_.columns[name].attrs
             rows[name] = Column(values, unit=attrs.get("units"), description=attrs.get("long_name"))
         table = self.finish(rows, pass_)
-        table.meta = {"summary": summaries.plain(summary)}
+        table.meta = {"summary": summaries.plain(self.summarise(summary, table))}
         return table
 
     def _write(self, table: Table, out: OutputFile) -> None:
