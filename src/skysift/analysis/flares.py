@@ -103,13 +103,12 @@ def _check_epochs(cube: Cube) -> None:
             f"{cube.label} also has the dimension {others[0]}. Select one plane of it, or sum it."
         )
     check_disjoint(cube.label, cube.coords, "time")
-    dated = cube.coords.variables.get("time_min", cube.coords.variables.get("time"))
-    if dated is not None and dated.ndim and dated.dtype.kind in "iufM":
-        if (dated.values[1:] < dated.values[:-1]).any():
-            raise InputError(
-                f"The epochs of {cube.label} are not in the order of time. Name its files in that order, or "
-                "use cube.sortby('time')."
-            )
+    times = cube.coords["time"].values if "time" in cube.coords else np.empty(0)
+    if times.dtype.kind in "iufM" and (times[1:] < times[:-1]).any():
+        raise InputError(
+            f"The epochs of {cube.label} are not in the order of time. Name its files in that order, or use "
+            "cube.sortby('time')."
+        )
 
 
 def _on_sphere(geometry: Geometry) -> bool:

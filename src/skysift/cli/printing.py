@@ -99,8 +99,8 @@ def detect(summary: Mapping[str, Any]) -> None:
 def flares(summary: Mapping[str, Any]) -> None:
     _strongest(summary["strongest"])
     click.echo(
-        f"{summary['sources']:,} flare(s) in {summary['epochs']:,} epoch(s), weighted by {summary['weights']}. "
-        f"A steady sky gives at most {summary['expected_false']:.2g} on average."
+        f"{summary['sources']:,} flare(s) in {summary['epochs']:,} epoch(s), weighted by "
+        f"{summary['weights']}. A steady sky gives at most {summary['expected_false']:.2g} on average."
     )
 
 

@@ -139,8 +139,8 @@ def covering_epochs(tables: Iterable[Table], length: EpochLength) -> Axis:
     )
     if count > MOST_EPOCHS:
         raise OptionError(
-            f"Epochs of {length} would number {count:,}, past the limit of {MOST_EPOCHS:,}. Use longer ones, or "
-            "give --time-edges START:STOP:STEP."
+            f"Epochs of {length} would number {count:,}, past the limit of {MOST_EPOCHS:,}. Use longer "
+            "ones, or give --time-edges START:STOP:STEP."
         )
     edges = first + step * np.arange(count + 1)
     return Axis("time", count, edges[:-1], edges[1:], None, units)
@@ -156,10 +156,11 @@ def _data_span(table: Table) -> tuple[Clock, Floats] | None:
         first, last = times.min(initial=first), times.max(initial=last)
     if first > last:
         return None
+    own = _own_cut(table)
+    starts, stops = _union(own.by_chips.values() if own else ())
     start, stop = first, last
-    if (own := _own_cut(table)) and (good := _union(own.by_chips.values()))[0].size:
-        if good[0][0] <= last and first <= good[1][-1] and np.isfinite([good[0][0], good[1][-1]]).all():
-            start, stop = min(first, good[0][0]), max(last, good[1][-1])
+    if starts.size and -math.inf < starts[0] <= last and first <= stops[-1] < math.inf:
+        start, stop = min(first, starts[0]), max(last, stops[-1])
     return Clock.of_events(table, column), np.array([start, stop, last])
 
 

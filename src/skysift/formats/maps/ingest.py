@@ -228,8 +228,8 @@ def _shared_out(exposure: SkyMap, stores: Sequence[Contents | None]) -> SkyMap:
         return exposure
     if len(own) > 1 or timed[0].dims != ("time",):
         warnings.warn(
-            f"{exposure.label} has no epochs, and takes the place of an exposure that has. To share it out by "
-            "good time, add it to one cube as `skysift bin --gti` wrote it.",
+            f"{exposure.label} has no epochs, and takes the place of an exposure that has. To share it out "
+            "by good time, add it to one cube as `skysift bin --gti` wrote it.",
             stacklevel=2,
         )
         return exposure
