@@ -120,7 +120,7 @@ def blocks():
 class Idle(Pass):
     """Does nothing, but claims that a block takes as long as a task should, so each is a task."""
 
-    grid: grid.Grid
+    grid: Grid
     load: bytes  # stands for the description of a real pass
     nanoseconds = scheduling.TASK_SECONDS * 1e9
 
@@ -142,7 +142,7 @@ def tasks():
         # What a task of a large scan holds, at the speed just measured.
         large = grid.tiled_grid({"energy": 100, "y": 1 << 16, "x": 1 << 16})
         task = scheduling.run_length(large, Pass.nanoseconds) * math.prod(large.block_shape) * voxel
-        step = Idle(grid.Grid(("x",), (count,), (1,), (1,)), bytes(4000))
+        step = Idle(Grid(("x",), (count,), (1,), (1,)), bytes(4000))
         with skysift.connect(local(folder, 2)):
             cost = best(lambda: scheduling.execute(step, Sink(), "idle"), 2).cpu / count
     row(f"{cost * 1e3:.2f}", f"{task:.1f}", f"{task / cost:,.0f}")

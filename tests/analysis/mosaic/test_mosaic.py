@@ -15,6 +15,7 @@ from scipy.stats import poisson
 
 import skysift
 from skysift.errors import InputError
+from skysift.models import PointSource, Template
 from skysift.schema import band_coords
 
 
@@ -226,6 +227,9 @@ def test_a_source_in_the_overlap_has_its_flux_and_position(pixel_size):
 
     flux, *millidegrees = minimize(cash, [1, 5, 5], method="Nelder-Mead").x
     assert abs(flux / 3.0 - 1) < 0.03 and np.hypot(*millidegrees) < 1
+    fit = skysift.fit(result, [Template(), PointSource(position=source)], psf="gaussian:0.03deg")
+    assert abs(fit.total_flux / 3.0 - 1) < 0.03
+    assert abs(skysift.detect(result, psf="gaussian:0.03deg")["flux"][0] / 3.0 - 1) < 0.03
 
 
 def with_bands(cube, *edges):
@@ -268,3 +272,10 @@ def test_three_xmm_cameras_add_up(data, tmp_path):
     assert_array_equal(result.counts, sum(camera.counts for camera in cameras))
     masked = skysift.read_fits(tmp_path / "out" / "all.zarr", exclude=folder / "sources.reg")
     assert not masked.mask[276, 258] and 2000 < (~masked.mask).sum() < 5000
+
+
+@pytest.mark.parametrize(("shape", "centre"), [((10, 200), 340), ((10, 360), 0), ((180, 360), 180)])
+def test_a_wide_plate_carree_is_rebinned_in_place(shape, centre):
+    cube = random_cube(image(shape, 1.0, (centre, 0), "CAR", "galactic"))
+    found = skysift.mosaic(cube, pixel_size="2deg")
+    assert_array_equal(found.counts, cube.counts.where(cube["mask"], 0).coarsen(x=2, y=2).sum())

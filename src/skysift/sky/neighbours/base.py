@@ -58,10 +58,6 @@ class Surroundings(ABC):
         """A plane's values at the block's own pixels, also at those that are off the sky."""
 
     @abstractmethod
-    def fit_sources(self, counts: Floats, model: Floats, psf: Any, weights: Floats) -> Floats:
-        """ts, amplitude and its error at each target, from planes and weights by band."""
-
-    @abstractmethod
     def pixels(self, places: Indices) -> Indices:
         """Positions in the flattened sky of the whole cube."""
 

@@ -1,0 +1,169 @@
+"""Pixels of any geometry as quadrilaterals, and the search for those near a point.
+
+Points are unit vectors on the sphere, or (x, y, 0) on a flat image. Distances are straight lines. A pixel
+whose sides bend, as at a pole of HEALPix or on the rim of an Aitoff map, is made of smaller quadrilaterals.
+"""
+
+import math
+from collections.abc import Callable
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from skysift.kernels.jit import inline, kernel
+from skysift.kernels.types import Floats, Indices
+
+_RUN = 32  # pixels in a leaf, and leaves in a branch
+# A pixel is within a reach R if its centre is within √(R² + (MARGIN·radius)²), so that a PSF much
+# narrower than a pixel finds all that it touches.
+MARGIN = 1.5
+SPLIT = 4  # the parts along each side of a pixel that bends
+_TWIST = 0.02  # of its size, from which it counts as bent: a side is then off by about 0.003 pixels
+
+
+class Mesh(NamedTuple):
+    """Some pixels, numbered from 0. One that is not on the sky has NaN for its centre."""
+
+    centres: Floats  # by pixel, and then by part: x, y, z, the distance to its farthest corner, and its area
+    vertices: Floats  # rows of x, y, z
+    corners: NDArray[np.uint32]  # by pixel and part: its vertices at (-, -), (+, -), (-, +) and (+, +)
+    parts: NDArray[np.int32]  # by pixel: the number of its first part, or 0
+    order: Indices  # of the pixels, so that runs of them are compact
+    leaves: Floats  # a ball around each run: x, y, z and radius
+    branches: Floats  # and around each run of leaves
+    on_sphere: bool
+
+
+def make_mesh(
+    vertices: Floats,
+    quads: NDArray[np.integer],
+    order: Indices,
+    on_sphere: bool,
+    inside: Callable[[Indices], Floats] | None = None,
+) -> Mesh:
+    """`quads` are each pixel's corners. `inside` gives the lattices of some pixels' parts."""
+    vertices, corners = np.ascontiguousarray(vertices, np.float64), np.array(quads, np.uint32, order="C")
+    parts = np.zeros(len(corners), np.int32)
+    if inside is not None and (bent := np.flatnonzero(_are_bent(vertices, corners))).size:
+        lattices = inside(bent)
+        bent, lattices = bent[on_sky := np.isfinite(lattices).all(axis=(1, 2, 3))], lattices[on_sky]
+        first = np.arange(lattices.size // 3).reshape(lattices.shape[:3])[:, :-1, :-1] + len(vertices)
+        own = first.reshape(-1, 1) + np.array([0, 1, SPLIT + 1, SPLIT + 2])
+        corners[bent] = first[:, 0, :1] + SPLIT * np.array([0, 1, SPLIT + 1, SPLIT + 2])  # now all on the sky
+        parts[bent] = len(corners) + SPLIT**2 * np.arange(len(bent))
+        vertices, corners = (
+            np.vstack([vertices, lattices.reshape(-1, 3)]),
+            np.vstack([corners, own.astype(np.uint32)]),
+        )
+    centres = _centres(vertices, corners, on_sphere)
+    _join_parts(centres, parts)
+    leaves = _balls(centres, order, MARGIN)
+    branches = _balls(leaves, np.arange(len(leaves)), 1.0)
+    return Mesh(centres, vertices, corners, parts, order, leaves, branches, on_sphere)
+
+
+@inline
+def sides(vertices: Floats, corners: NDArray[np.uint32], pixel: int, axis: int) -> tuple[float, float, float]:
+    """One component of a, b and d, where the pixel is centre + s·a + t·b + s·t·d for |s|, |t| ≤ ½."""
+    p, q = vertices[corners[pixel, 0], axis], vertices[corners[pixel, 1], axis]
+    r, s = vertices[corners[pixel, 2], axis], vertices[corners[pixel, 3], axis]
+    return 0.5 * ((q - p) + (s - r)), 0.5 * ((r - p) + (s - q)), (s - r) - (q - p)
+
+
+@kernel
+def _are_bent(vertices: Floats, corners: NDArray[np.uint32]) -> NDArray[np.bool_]:
+    """Also true where some corners are off the sky, but not all."""
+    bent = np.empty(len(corners), np.bool_)
+    for i in range(len(corners)):
+        aa = bb = dd = 0.0
+        for axis in range(3):
+            a, b, d = sides(vertices, corners, i, axis)
+            aa, bb, dd = aa + a * a, bb + b * b, dd + d * d
+        on_sky = 0
+        for k in range(4):
+            on_sky += vertices[corners[i, k], 0] == vertices[corners[i, k], 0]
+        bent[i] = dd > _TWIST**2 * max(aa, bb) or 0 < on_sky < 4
+    return bent
+
+
+@kernel
+def _join_parts(centres: Floats, parts: NDArray[np.int32]) -> None:
+    """Give each pixel that has parts their centre, extent and area."""
+    for i in np.flatnonzero(parts):
+        x = y = z = area = radius = 0.0
+        for part in range(parts[i], parts[i] + SPLIT**2):
+            own = centres[part, 4]
+            if own > 0.0:
+                x, y, z, area = (
+                    x + own * centres[part, 0],
+                    y + own * centres[part, 1],
+                    z + own * centres[part, 2],
+                    area + own,
+                )
+        length = math.sqrt(x * x + y * y + z * z)
+        x, y, z = x / length, y / length, z / length
+        for part in range(parts[i], parts[i] + SPLIT**2):
+            if centres[part, 4] > 0.0:
+                radius = max(radius, math.sqrt(_square(centres, part, x, y, z)) + centres[part, 3])
+        centres[i, 0], centres[i, 1], centres[i, 2], centres[i, 3], centres[i, 4] = x, y, z, radius, area
+
+
+@kernel
+def _centres(vertices: Floats, corners: NDArray[np.uint32], on_sphere: bool) -> Floats:
+    centres = np.zeros((len(corners), 5))
+    for i in range(len(corners)):
+        x = y = z = square = 0.0
+        for k in range(4):
+            vertex = corners[i, k]
+            x, y, z = x + vertices[vertex, 0] / 4, y + vertices[vertex, 1] / 4, z + vertices[vertex, 2] / 4
+        lift = 1.0 / math.sqrt(x * x + y * y + z * z) if on_sphere else 1.0
+        x, y, z = x * lift, y * lift, z * lift
+        for k in range(4):
+            square = max(square, _square(vertices, corners[i, k], x, y, z))
+        ax, bx, _ = sides(vertices, corners, i, 0)
+        ay, by, _ = sides(vertices, corners, i, 1)
+        az, bz, _ = sides(vertices, corners, i, 2)
+        area = math.sqrt((ay * bz - az * by) ** 2 + (az * bx - ax * bz) ** 2 + (ax * by - ay * bx) ** 2)
+        centres[i, 0], centres[i, 1], centres[i, 2] = x if area > 0.0 else np.nan, y, z
+        centres[i, 3], centres[i, 4] = math.sqrt(square), area * lift  # the solid angle, to fourth order
+    return centres
+
+
+@kernel
+def _balls(members: Floats, order: Indices, margin: float) -> Floats:
+    balls = np.zeros((-(-len(order) // _RUN), 4))
+    for ball in range(len(balls)):
+        run = order[ball * _RUN : (ball + 1) * _RUN]
+        x = y = z = count = radius = 0.0
+        for i in run:
+            if members[i, 0] == members[i, 0]:
+                x, y, z, count = x + members[i, 0], y + members[i, 1], z + members[i, 2], count + 1.0
+        x, y, z = x / count, y / count, z / count
+        for i in run:
+            if members[i, 0] == members[i, 0]:
+                radius = max(radius, math.sqrt(_square(members, i, x, y, z)) + margin * members[i, 3])
+        balls[ball, 0], balls[ball, 1], balls[ball, 2], balls[ball, 3] = x, y, z, radius
+    return balls
+
+
+@inline
+def _square(points: Floats, i: int, x: float, y: float, z: float) -> float:
+    return (points[i, 0] - x) ** 2 + (points[i, 1] - y) ** 2 + (points[i, 2] - z) ** 2
+
+
+@kernel
+def find_pixels(mesh: Mesh, point: Floats, reach: float, found: Indices) -> int:
+    """List the pixels within `reach` of a point, and return their number. `found` has room for all, and 1."""
+    centres, order, leaves, branches = mesh.centres, mesh.order, mesh.leaves, mesh.branches
+    x, y, z, count = point[0], point[1], point[2], 0
+    for branch in range(len(branches)):
+        if not _square(branches, branch, x, y, z) <= (reach + branches[branch, 3]) ** 2:
+            continue
+        for leaf in range(branch * _RUN, min((branch + 1) * _RUN, len(leaves))):
+            if not _square(leaves, leaf, x, y, z) <= (reach + leaves[leaf, 3]) ** 2:
+                continue
+            for k in range(leaf * _RUN, min((leaf + 1) * _RUN, len(order))):
+                found[count] = i = np.uint64(order[k])  # kept only if it is near: no branch to foresee
+                count += _square(centres, i, x, y, z) <= reach * reach + (MARGIN * centres[i, 3]) ** 2
+    return count
