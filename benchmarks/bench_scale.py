@@ -14,6 +14,7 @@ from timing import ENVIRONMENT, SKYSIFT, best, removing, run, scratch, table
 
 import skysift
 from skysift.engine import grid, scheduling
+from skysift.engine.grid import Grid
 from skysift.engine.passes import Pass
 from skysift.engine.tasks import Sink
 

@@ -9,7 +9,7 @@ import dataclasses
 import math
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import NamedTuple
 
 import numpy as np
 from scipy.special import pdtr
@@ -24,7 +24,7 @@ from skysift.errors import InputError
 from skysift.kernels.pixels import Pixels
 from skysift.kernels.poisson import log_tail
 from skysift.kernels.types import Floats
-from skysift.schema import Variable
+from skysift.schema import LEADING, SPATIAL, Variable
 from skysift.sky.lengths import Length
 from skysift.sky.neighbours.choosing import for_discs, widest_on_grid
 from skysift.store.arrays import Array
@@ -40,9 +40,11 @@ _OCTAVES, _STEPS = 200, 8  # of the histogram of rates: its reach each way from 
 
 @dataclass(frozen=True)
 class EpochWeights:
-    """Factors on the exposure, one for each epoch. Their scale is arbitrary."""
+    """Of one band, by epoch. `background` and `live` are factors on the exposure, on any scale."""
 
     exposure: Floats  # the sum over the usable pixels, so 0 in an epoch that has none
+    free_counts: Floats  # of the source-free pixels, on which `background` rests
+    free_exposure: Floats
     background: Floats | None  # None where the field has too few source-free counts to show it
     live: Floats | None  # the observed part of each epoch; None unless time was lost that the exposure lacks
     pixels: int  # how many are usable in any epoch
@@ -54,6 +56,19 @@ class EpochWeights:
         return np.array([row for row in rows if row is not None])
 
 
+def check_epochs(cube: Cube, needed_by: str) -> None:
+    if cube.sizes.get("time", 1) < 2:
+        raise InputError(
+            f"{needed_by} needs two or more epochs, but {cube.label} has one. Make the cube with `bin "
+            "--time-edges` or `ingest --stack time`."
+        )
+
+
+def window_lengths(epochs: int) -> list[int]:
+    """1, 2, 4, … up to half of the epochs."""
+    return [1 << power for power in range((epochs // 2).bit_length())]
+
+
 def on_exposure(cube: Cube) -> Cube:
     """A selected cube with its exposure, or 1, in the place of the model."""
     arrays = {name: cube.arrays[name] for name in ("counts", "mask", "exposure") if name in cube.arrays}
@@ -61,41 +76,56 @@ def on_exposure(cube: Cube) -> Cube:
     return cube.with_arrays({**arrays, "model": exposure})
 
 
-def epoch_weights(runner: Runner, cube: Cube, radius: Length) -> EpochWeights:
-    """Of a cube with epochs, from the sum of its bands. Sources are found in apertures of `radius`."""
-    bands = ("energy",) * ("energy" in cube.all_sizes)
-    epochs = dataclasses.replace(on_exposure(cube), summed=bands)
-    image = dataclasses.replace(epochs, summed=("time", *bands))
+def epoch_weights(runner: Runner, cube: Cube, radius: Length) -> list[EpochWeights]:
+    """For each band of a cube whose model stands for the exposure. Sources are sought within `radius`."""
+    image = dataclasses.replace(cube, summed=tuple(dim for dim in LEADING if dim in cube.all_sizes))
     geometry = cube.geometry
     if radius.in_pixels:
         radius = Length(min(radius.value, widest_on_grid(geometry) / 2), True)
     rates = runner.summary(_Rates(image, nearby=for_discs(geometry, radius)))
     if not rates["pixels"]:
         raise InputError(
-            f"{cube.label} has no usable pixel: each is masked, has no exposure, or is blank in the counts. "
-            "Check the sense of the mask, and the grids."
+            f"{cube.label} has no usable pixel: each is masked, has no exposure, or is blank. Check the "
+            "sense of the mask, and the grids."
         )
     finding = _Sources(
         image, radius, UNEVEN * _median(rates["rates"]), nearby=for_discs(geometry, radius * 2)
     )
-    sums = runner.summary(_EpochSums(epochs, runner.stage(finding)["sources"]))
-    counts, exposure, free_counts, free_exposure = sums["sums"]
+    sums = runner.summary(_EpochSums(cube, runner.stage(finding)["sources"]))["sums"]
+    field = _Field(
+        pixels=rates["pixels"],
+        apertures=rates["pixels"] ** 2 / rates["area"],
+        brightest=rates["brightest"] / max(sums[0].sum(), 1),
+        states_time="exposure" in cube.arrays and "time" in cube.arrays["exposure"].dims,
+    )
+    return [_weights(field, *band) for band in np.moveaxis(sums, -1, 0)]
 
-    aperture = exposure.sum() * rates["area"] / rates["pixels"] ** 2
-    is_one_source = rates["brightest"] > DOMINANT * counts.sum()
-    fewest = max(FEWEST_COUNTS, WINGS * rates["brightest"] * is_one_source)
-    background = live = None
-    if free_counts.sum() >= fewest and free_exposure.sum() >= FEWEST_APERTURES * aperture:
-        background = _ratio(free_counts, free_exposure)
-    states_time = "exposure" in cube.arrays and "time" in cube.arrays["exposure"].dims
-    if not states_time and _has_lost_time(counts[exposure > 0], exposure[exposure > 0]):
+
+class _Field(NamedTuple):
+    pixels: int
+    apertures: float  # how many would cover it
+    brightest: float  # the largest share of its counts in one of them
+    states_time: bool  # whether its exposure has epochs
+
+
+def _weights(
+    field: _Field, counts: Floats, exposure: Floats, free_counts: Floats, free_exposure: Floats
+) -> EpochWeights:
+    brightest, rate = field.brightest * counts.sum(), _ratio(free_counts, free_exposure)
+    has_counts = free_counts.sum() >= max(
+        FEWEST_COUNTS, WINGS * brightest if field.brightest > DOMINANT else 0
+    )
+    has_room = field.apertures * free_exposure.sum() >= FEWEST_APERTURES * exposure.sum()
+    live = None
+    if not field.states_time and _has_lost_time(counts[exposure > 0], exposure[exposure > 0]):
         covered = exposure - free_exposure
-        excess = np.maximum(counts - free_counts - covered * _ratio(free_counts, free_exposure), 0)
-        if rates["brightest"] < DOMINANT * excess.sum():
+        excess = np.maximum(counts - free_counts - covered * rate, 0)
+        if brightest < DOMINANT * excess.sum():
             live = _ratio(excess, covered)
         else:  # one source cannot vouch for itself, but an epoch without any count was not observed
             live = (counts > 0).astype(np.float64)
-    return EpochWeights(exposure, background, live, rates["pixels"])
+    background = rate if has_counts and has_room else None
+    return EpochWeights(exposure, free_counts, free_exposure, background, live, field.pixels)
 
 
 def _ratio(counts: Floats, exposure: Floats) -> Floats:
@@ -167,7 +197,7 @@ class _Sources(CubePass):
 
 @dataclass(frozen=True, eq=False)
 class _EpochSums(CubePass):
-    """Each epoch's counts and exposure: of all pixels, and of those without a source."""
+    """The counts and exposure of each epoch and band: of all pixels, and of those without a source."""
 
     sources: Array
 
@@ -177,14 +207,19 @@ class _EpochSums(CubePass):
 
     def compute(self, block: Block, data: BlockData, out: BlockOutput) -> Summary:
         counts, exposure, _ = data.pixels.cleaned()
-        is_free = ~self.sources.read(block.region, data.cache).ravel()
-        planes = [values.reshape(len(values), -1) for values in (counts, exposure)]
-        sums = [values.sum(axis=1) for values in planes]
-        sums += [np.einsum("tp,p->t", values, is_free.astype(np.float64)) for values in planes]
-        return {"first": block.region["time"].start, "sums": np.array(sums)}
+        sky = {dim: part for dim, part in block.region.items() if dim in SPATIAL}
+        is_free = 1.0 - self.sources.read(sky, data.cache).ravel()
+        planes = [values.reshape(len(values), -1, is_free.size) for values in (counts, exposure)]
+        sums = [values.sum(axis=2) for values in planes]
+        sums += [np.einsum("tbp,p->tb", values, is_free) for values in planes]
+        return {
+            "corner": [block.region.get(dim, slice(0, 1)).start for dim in LEADING],
+            "sums": np.array(sums),
+        }
 
     def merge(self, total: Summary, part: Summary) -> Summary:
-        sums: Any = total["sums"] if total else np.zeros((4, self.cube.sizes["time"]))
+        sums = total["sums"] if total else np.zeros((4, *(self.cube.sizes.get(dim, 1) for dim in LEADING)))
         if part:
-            sums[:, part["first"] : part["first"] + part["sums"].shape[1]] += part["sums"]
-        return {"first": 0, "sums": sums}
+            (epoch, band), (_, epochs, bands) = part["corner"], part["sums"].shape
+            sums[:, epoch : epoch + epochs, band : band + bands] += part["sums"]
+        return {"corner": [0, 0], "sums": sums}

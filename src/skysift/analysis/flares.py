@@ -12,7 +12,13 @@ from astropy.table import Column, Table
 from numpy.typing import NDArray
 from scipy.special import ndtri
 
-from skysift.analysis.epoch_weights import EpochWeights, epoch_weights, on_exposure
+from skysift.analysis.epoch_weights import (
+    EpochWeights,
+    check_epochs,
+    epoch_weights,
+    on_exposure,
+    window_lengths,
+)
 from skysift.analysis.sources.table import position_columns
 from skysift.analysis.tails import to_sigma
 from skysift.config.options import Alpha, Bands, Option, Overwrite, choice
@@ -80,24 +86,21 @@ def flares(
         One row for each flare, the most significant first. `meta["summary"]` has the threshold.
     """
     selected = on_exposure(select(cube, bands, sum_bands=True, needs_model=False))
-    _check_epochs(selected)
+    _check_cube(selected)
     geometry, size = selected.geometry, length(radius)
     if isinstance(geometry, ImageGeometry) and size.in_pixels and geometry.has_rim():
         size = Length(in_degrees(size, geometry), False)  # the grid does not join the sky's rims
     nearby = for_discs(geometry, size)
 
     def passes(runner: Runner) -> list[Pass]:
-        return [_Windows(selected, epoch_weights(runner, selected, size), alpha, correction, nearby=nearby)]
+        (weights,) = epoch_weights(runner, selected, size)
+        return [_Windows(selected, weights, alpha, correction, nearby=nearby)]
 
     return _FlareList(selected, passes)
 
 
-def _check_epochs(cube: Cube) -> None:
-    if cube.sizes.get("time", 1) < 2:
-        raise InputError(
-            f"Flares need two or more epochs, but {cube.label} has one. Ingest with --stack time, or bin "
-            "with --time-edges."
-        )
+def _check_cube(cube: Cube) -> None:
+    check_epochs(cube, "flares")
     if others := sorted(set(cube.sizes) - {"time", *cube.geometry.sizes}):
         raise InputError(
             f"{cube.label} also has the dimension {others[0]}. Select one plane of it, or sum it."
@@ -139,7 +142,7 @@ class _Windows(CubePass):
 
     @property
     def lengths(self) -> list[int]:
-        return [1 << power for power in range((len(self.span) // 2).bit_length())]
+        return window_lengths(len(self.span))
 
     @property
     def tests(self) -> int:

@@ -130,3 +130,15 @@ def test_a_new_list_leaves_the_blocks_of_earlier_epochs(write, gti, tmp_path):
 
     assert step["computed"] == 4  # the list, and one epoch's counts, mask and exposure
     assert skysift.open_cube(step["path"]).exposure.values.tolist() == [100, 70, 0, 0]
+
+
+@pytest.mark.parametrize("cut", ["own", None])
+def test_a_model_of_all_epochs_together_is_tested_despite_those_not_covered(write, gti, tmp_path, cut):
+    file, store = write((), [gti((0, 100), (200, 300))], TIME=[10.0, 210.0]), tmp_path / "cube.zarr"
+    binned(file, gti=cut, output=store)
+    np.save(model := tmp_path / "model.npy", np.full((2, 2), 0.5))
+    lazy = binned(file, gti=cut).assign(model=(("y", "x"), np.load(model)))
+
+    for cube in (lazy, lazy.compute(), skysift.read_fits(store, model=model, output=tmp_path / "both.zarr")):
+        summary = skysift.scan(cube, sum_time=True).skysift.summary()
+        assert (summary["tested"], summary["counts_total"], summary["model_total"]) == (4, 2, 2)

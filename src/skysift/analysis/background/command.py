@@ -4,12 +4,12 @@ import functools
 from collections.abc import Mapping
 from typing import Annotated, Any
 
-from skysift.analysis.background.epochs import check_epochs
 from skysift.analysis.background.over_sky import model_over_sky
 from skysift.analysis.background.over_time import model_over_time
 from skysift.analysis.background.result import copied_variables
 from skysift.analysis.background.template import with_template
 from skysift.analysis.background.windows import pyramid_of
+from skysift.analysis.epoch_weights import check_epochs
 from skysift.analysis.exclusions import Exclude, exclusion_maps, recorded
 from skysift.config.options import Bands, Option, Ordering, Overwrite, SumBands, SumTime, choice
 from skysift.cube.contents import Contents, CubeArgument

@@ -7,19 +7,21 @@ from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
+from scipy.special import chdtrc, xlogy
 
 from skysift.analysis.background.cells import read_window
-from skysift.analysis.background.epochs import FieldEpochs, sum_of_epochs, survey_field
 from skysift.analysis.background.levels import Levels
 from skysift.analysis.background.over_sky import estimate_over_sky
 from skysift.analysis.background.result import ResultForm, ScaleTemplate
 from skysift.analysis.background.windows import in_one_unit, pyramid_of
+from skysift.analysis.epoch_weights import EpochWeights, epoch_weights, window_lengths
 from skysift.analysis.trials import tested_pixels
 from skysift.cube.selection import Cube
-from skysift.engine.cube_passes import BlockData, CubePass, summed_by_dask
+from skysift.engine.cube_passes import BlockData, CleanCube, CubePass, summed_by_dask
 from skysift.engine.grid import Block
 from skysift.engine.passes import BlockOutput, Summary
 from skysift.engine.runners import Runner
+from skysift.kernels.binomial import signed_binomial_tails
 from skysift.kernels.negative_binomial import uncertain_log_tail
 from skysift.kernels.types import Floats
 from skysift.kernels.windows import follow_window, weighted_chi_squared
@@ -32,6 +34,53 @@ from skysift.store.arrays import Array
 DIFFUSE_RADIUS = 10  # source radii: the `radius` of the diffuse background's estimate
 FLARE_LEVEL = math.log(1e-6)  # of the apertures that the other epochs' models leave out
 MOST_ODDS = 1e3  # of an epoch's exposure to that of the others, as where there are none
+FEWEST_COUNTS_AN_EPOCH = 5  # that the source-free pixels need, to give each epoch a background of its own
+VARYING = 0.01  # the chance that a steady background is taken to vary
+
+
+@dataclass(frozen=True)
+class _EpochLevels:
+    """A band's weights as rates per exposure, over that of all epochs."""
+
+    background: Floats
+    sources: Floats
+    counts: Floats  # on which the background's levels rest; empty unless it has levels of its own
+
+    @staticmethod
+    def of(weights: EpochWeights) -> "_EpochLevels":
+        def relative(factors: Floats) -> Floats:
+            return factors * (weights.exposure.sum() / (factors @ weights.exposure or 1.0))
+
+        counts, exposure = weights.free_counts, weights.free_exposure
+        sources = np.ones(counts.size) if weights.live is None else relative(weights.live)
+        if weights.background is None or counts.sum() < FEWEST_COUNTS_AN_EPOCH * np.count_nonzero(
+            exposure * sources
+        ):
+            return _EpochLevels(sources, sources, np.empty(0))
+        if not _varies(counts, exposure):  # its noise would only blur the model
+            return _EpochLevels(np.ones(counts.size), sources, np.empty(0))
+        # An epoch that was observed gets half a count at least, since a model of 0 would reject any.
+        least = _over(0.5 * (sources > 0), exposure, 0.0)
+        return _EpochLevels(relative(np.maximum(weights.background, least)), sources, counts)
+
+
+def _varies(counts: Floats, exposure: Floats) -> bool:
+    """Whether the counts scatter too much about the exposure, or stand out in any window."""
+    counts, share = counts[exposure > 0], exposure[exposure > 0] / exposure.sum()
+    if len(counts) < 2:
+        return False
+    total = counts.sum()
+    scatter = chdtrc(len(counts) - 1, 2 * xlogy(counts, counts / (total * share)).sum())
+    running = np.pad(np.cumsum([counts, share], axis=1), ((0, 0), (1, 0)))
+    n, w = np.hstack([running[:, size:] - running[:, :-size] for size in window_lengths(len(counts))])
+    w = w.clip(1e-12, 1 - 1e-12)
+    outlier = 2 * len(n) * np.exp(-np.abs(signed_binomial_tails(n, total - n, w / (1 - w))).max())
+    return bool(min(scatter, outlier) < VARYING / 2)
+
+
+def _sum_of_epochs(runner: Runner, cube: Cube) -> Cube:
+    staged = runner.stage(CleanCube(cube.with_arrays(cube.arrays, summed=("time", *cube.summed))))
+    return Cube(cube.label, {name: staged[name] for name in ("counts", "model")})
 
 
 def model_over_time(
@@ -40,8 +89,8 @@ def model_over_time(
     """Estimate from the pixels of `sample`, find flares in the bands' sum, and estimate without them."""
     geometry = cube.geometry
     radius, source_radius = in_one_unit(geometry, radius, source_radius)
-    image = sum_of_epochs(runner, sample)
-    bands = survey_field(runner, sample, image, source_radius)
+    bands = [_EpochLevels.of(weights) for weights in epoch_weights(runner, sample, source_radius)]
+    image = _sum_of_epochs(runner, sample)
     pyramid = pyramid_of(geometry, source_radius * DIFFUSE_RADIUS, source_radius, None)
     diffuse, factors = estimate_over_sky(runner, image, pyramid)
     levels: Levels = {
@@ -71,7 +120,7 @@ def model_over_time(
     steady = sample.without(
         [runner.stage(_FlareApertures(trial, nearby=for_discs(geometry, source_radius)))["flares"]]
     )
-    return estimate(steady, sum_of_epochs(runner, steady))
+    return estimate(steady, _sum_of_epochs(runner, steady))
 
 
 @dataclass(frozen=True, eq=False)
@@ -81,7 +130,7 @@ class _FromOtherEpochs(ScaleTemplate):
     sample: Cube  # the pixels that the sums may use
     all_epochs: Cube  # their sum over time
     diffuse: Array  # its ratio to the template in that sum, but for the factors in `levels`
-    bands: Sequence[FieldEpochs]
+    bands: Sequence[_EpochLevels]
     radius: Length
     source_radius: Length
 
@@ -119,7 +168,7 @@ class _FromOtherEpochs(ScaleTemplate):
             variance = 1 / np.maximum(
                 around.in_block(around.window_sums([steady], self.source_radius)[0]), 1 / MOST_ODDS
             )
-            variance += 1 / (field.counts[epoch] + 1) if field.varies else 0
+            variance += 1 / (field.counts[epoch] + 1) if field.counts.size else 0
             out["uncertainty"][plane] = out["model"][plane] * np.sqrt(variance)
 
     def _steady(self, around: Surroundings, counts: Floats, smooth: Floats) -> Floats:

@@ -114,7 +114,7 @@ def good_time(
     # Each epoch is summed on its own, so that a new list leaves the other epochs as they were to the bit.
     pieces = np.append(live[:-1] * np.diff(edges), 0.0)
     seconds = np.add.reduceat(pieces, np.searchsorted(edges, np.column_stack([low, high]).ravel()))[::2]
-    seconds[seconds < _SLIVER] = 0
+    seconds = np.where(seconds < _SLIVER, 0, seconds.round(6))
     return seconds, (seconds > 0) | (has_strays & (not is_cut))
 
 
