@@ -71,7 +71,9 @@ def window_lengths(epochs: int) -> list[int]:
 
 def on_exposure(cube: Cube) -> Cube:
     """A selected cube with its exposure, or 1, in the place of the model."""
-    arrays = {name: cube.arrays[name] for name in ("counts", "mask", "exposure") if name in cube.arrays}
+    arrays: dict[str, Array] = {
+        name: cube.arrays[name] for name in ("counts", "mask", "exposure") if name in cube.arrays
+    }
     exposure = Broadcast(arrays.get("exposure") or Scalar(1.0), arrays["counts"].sizes)
     return cube.with_arrays({**arrays, "model": exposure})
 
@@ -191,7 +193,9 @@ class _Sources(CubePass):
         counts, exposure = around.window_sums([data.pixels.counts, data.pixels.model], self.radius)
         model = self.rate * exposure
         is_bright = log_tail(Pixels(counts, model, counts > model)) < SOURCE_LEVEL
-        out["sources"][...] = around.in_block(around.window_sums([is_bright * 1.0], self.radius)[0]) > 0
+        out["sources"][...] = (
+            around.in_block(around.window_sums([is_bright.astype(np.float64)], self.radius)[0]) > 0
+        )
         return {}
 
 

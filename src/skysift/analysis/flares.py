@@ -49,6 +49,7 @@ from skysift.store.arrays import Cache
 MOST_FLARES, MOST_APERTURES = 10_000, 2_000_000
 _BLOCK_VOXELS, _SLAB_VOXELS = 12 << 20, 1 << 18  # held at once, and read at once
 _BLOCK_PIXELS, _BLOCK_MEMBERS = 1 << 17, 1 << 22  # of a block, and of all its apertures
+_MOST_DECODINGS = 24  # of one chunk, before blocks take three times the memory
 _TOO_MANY = (
     "has too many flares to list, so its sky is not steady anywhere. Give it an exposure for each epoch, "
     "or lower --alpha."
@@ -163,7 +164,11 @@ class _Windows(CubePass):
         """Squares that are as large as memory allows, since each decodes the chunks of all epochs."""
         sky, reach = {dim: n for dim, n in self.cube.sizes.items() if dim != "time"}, self.radius_pixels
         pixels = min(_BLOCK_PIXELS, _BLOCK_MEMBERS / (math.pi * reach**2 + 1))
-        side = min(math.sqrt(_BLOCK_VOXELS / len(self.span)) - 2 * reach, math.sqrt(pixels))
+        counts, room = self.cube.arrays["counts"], _BLOCK_VOXELS / len(self.span)
+        chunk = math.prod(n for dim, n in zip(counts.dims, counts.chunks or (), strict=False) if dim in sky)
+        if chunk > _MOST_DECODINGS * room:
+            room *= 3
+        side = min(math.sqrt(room) - 2 * reach, math.sqrt(pixels))
         side = int(max(side, reach, 8))
         if "cell" in sky:
             shape = [min(4 ** int(math.log2(side)), sky["cell"])]
@@ -317,7 +322,8 @@ def _times(coords: xr.Dataset, first: Indices, last: Indices, what: str = "windo
     names = ("time_min", "time_max") if has_edges(coords, "time") else ("time", "time")
     columns = []
     for name, index, word in zip(names, (first, last), ("start", "end"), strict=True):
-        values, units = index, None
+        values: NDArray[Any] = index
+        units = None
         if name in coords and coords[name].dtype.kind in "iufM":
             values, units = coords[name].values[index], coords[name].attrs.get("units")
         if values.dtype.kind == "M":

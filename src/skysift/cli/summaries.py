@@ -13,7 +13,14 @@ def summary_to_print(result: Any) -> dict[str, Any]:
     """That of a source table has its strongest rows too."""
     if not hasattr(result, "colnames"):
         return summary_of(result)
-    wanted = ("time", *POSITION_COLUMNS, "excess", "significance", "match_name", "match_distance")
+    wanted: tuple[str, ...] = (
+        "time",
+        *POSITION_COLUMNS,
+        "excess",
+        "significance",
+        "match_name",
+        "match_distance",
+    )
     if "span_min" in result.colnames:  # a list of flares
         wanted = (
             *POSITION_COLUMNS,

@@ -60,7 +60,7 @@ class _EpochLevels:
         if not _varies(counts, exposure):  # its noise would only blur the model
             return _EpochLevels(np.ones(counts.size), sources, np.empty(0))
         # An epoch that was observed gets half a count at least, since a model of 0 would reject any.
-        least = _over(0.5 * (sources > 0), exposure, 0.0)
+        least = _over(np.where(sources > 0, 0.5, 0.0), exposure, 0.0)
         return _EpochLevels(relative(np.maximum(weights.background, least)), sources, counts)
 
 

@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 
 from skysift.errors import InputError, OptionError
 from skysift.formats.events.good_times import Chips, TimeCut, own_time_cuts
-from skysift.formats.events.intervals import Lookup, covered
+from skysift.formats.events.intervals import Lookup, overlap
 from skysift.formats.fits.axes import DAY, Axis
 from skysift.formats.fits.clocks import MOST_EPOCHS, Clock, EpochLength, epoch_edges
 from skysift.formats.fits.tables import Table
@@ -189,7 +189,7 @@ def _by_chip(cuts: Sequence[TimeCut]) -> list[Intervals]:
     chips: list[Chips] = list(dict.fromkeys(key for cut in cuts for key in cut.by_chips if key)) or [None]
     return [
         functools.reduce(
-            lambda a, b: covered(*np.hstack([a, b]), 2),
+            lambda a, b: overlap([a, b], 2),
             [_union(times for key, times in cut.by_chips.items() if _holds(key, chip)) for cut in cuts],
         )
         for chip in (chips if cuts else ())
@@ -203,7 +203,7 @@ def _holds(chips: Chips, others: Chips) -> bool:
 
 
 def _union(parts: Iterable[Intervals]) -> Intervals:
-    return covered(*np.hstack([np.empty((2, 0)), *parts]))
+    return overlap([(np.empty(0), np.empty(0)), *parts], 1)
 
 
 def _seconds_in(units: str | None) -> float:

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from skysift.errors import InputError
-from skysift.formats.events.intervals import Lookup, covered
+from skysift.formats.events.intervals import Lookup, covered, overlap
 from skysift.formats.fits.channels import Mission, Ranges, subspace_columns, subspace_ranges
 from skysift.formats.fits.clocks import Clock, is_barycentred
 from skysift.formats.fits.hdus import Hdu, find_hdu, listing
@@ -100,8 +100,8 @@ class TimeCut:
                 covered(clock.values(t.start, t.clock), np.nextafter(clock.values(t.stop, t.clock), np.inf))
                 for t in part.tables
             ]
-            by_chips.setdefault(part.chips, []).append(_overlap(spans, len(spans)))
-        self.by_chips = {chips: _overlap(spans, 1) for chips, spans in by_chips.items()}
+            by_chips.setdefault(part.chips, []).append(overlap(spans, len(spans)))
+        self.by_chips = {chips: overlap(spans, 1) for chips, spans in by_chips.items()}
         self._parts = [
             (chips and (table.need(chips[0], "--gti for each chip"), chips[1]), Lookup.of(*spans))
             for chips, spans in self.by_chips.items()
@@ -134,11 +134,6 @@ def own_time_cuts(events: Table, wanted: Sequence[str | None]) -> list[TimeCut]:
     usual = read_good_times(events.hdus, None, events) if None in wanted else []
     named = [part for name in wanted if name for part in read_good_times(events.hdus, name, events)]
     return [TimeCut(events, assigned(good)) for good in (usual, named) if good]
-
-
-def _overlap(spans: list[tuple[Floats, Floats]], depth: int) -> tuple[Floats, Floats]:
-    low, high = np.concatenate(spans, axis=1)
-    return covered(low, high, depth)
 
 
 def _time(table: Table) -> EventColumn:

@@ -83,3 +83,9 @@ def covered(low: Floats, high: Floats, depth: int = 1) -> tuple[Floats, Floats]:
     inside = np.cumsum(np.where(order < len(low), 1, -1)) >= depth
     turns = ends[order][np.diff(inside, prepend=False)]
     return turns[::2], turns[1::2]
+
+
+def overlap(spans: list[tuple[Floats, Floats]], depth: int) -> tuple[Floats, Floats]:
+    """The same for several sets of starts and stops."""
+    low, high = np.concatenate(spans, axis=1)
+    return covered(low, high, depth)
