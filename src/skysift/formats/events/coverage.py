@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 
 from skysift.errors import InputError, OptionError
 from skysift.formats.events.good_times import Chips, TimeCut, own_time_cuts
-from skysift.formats.events.intervals import Lookup, overlap
+from skysift.formats.events.intervals import Lookup, covered, overlap
 from skysift.formats.fits.axes import DAY, Axis
 from skysift.formats.fits.clocks import MOST_EPOCHS, Clock, EpochLength, epoch_edges
 from skysift.formats.fits.tables import Table
@@ -23,6 +23,7 @@ from skysift.kernels.types import Floats
 
 Intervals = tuple[Floats, Floats]  # starts and stops, rising and separate
 _STRAYS = 0.01  # a list with more of its events outside its own good times was not cut by them
+_SAMPLE = 512  # events of each batch, which are enough to tell
 _SLIVER = 1e-5  # seconds: an overlap that only the rounding of an MJD makes
 
 
@@ -35,23 +36,29 @@ class Coverage:
         self._low, self._high = epoch_edges(table, column, epochs)
         self._own = _own_cut(table)
         self._stated = _stated_span(table, Clock.of(table, column), self._clock)
-        self._good = self._own and _union(self._own.by_chips.values())
-        self._lookup = self._good and Lookup.of(*self._good)
         self._events, self._strays, self._range = 0, 0, [math.inf, -math.inf]
         self._has_strays = np.zeros(epochs.size, bool)
+        self._good = self._uncovered = None
+        if self._own:
+            starts, stops = _union(self._own.by_chips.values())
+            self._good, margin = Lookup.of(starts, stops), _SLIVER / self._clock.unit
+            meets = np.searchsorted(starts, self._high - margin) > np.searchsorted(stops, self._low + margin)
+            if not meets.all():
+                self._uncovered = Lookup.of(*covered(self._low[~meets], self._high[~meets]))
 
     def note(self, times: Floats) -> None:
-        if not times.size:
-            return
-        self._events += times.size
         self._range = [
             np.fmin.reduce(times, initial=self._range[0]),
             np.fmax.reduce(times, initial=self._range[1]),
         ]
-        if self._lookup and self._lookup.add(times, marks := np.zeros(times.size)):
-            strays = np.sort(times[np.isnan(marks)])
-            self._strays += strays.size
-            self._has_strays |= np.searchsorted(strays, self._high) > np.searchsorted(strays, self._low)
+        if self._good:
+            sample = times[:: max(times.size // _SAMPLE, 1)].copy()
+            self._events += sample.size
+            self._strays += self._good.add(sample, np.zeros(sample.size))
+        if self._uncovered and not self._cuts:
+            self._uncovered.add(times, marks := np.zeros(times.size))
+            if (strays := np.sort(times[marks == 0])).size:
+                self._has_strays |= np.searchsorted(strays, self._high) > np.searchsorted(strays, self._low)
 
     def record(self) -> dict[str, Any]:
         """JSON data, with times in seconds after the first epoch's start."""
@@ -115,7 +122,7 @@ def good_time(
     pieces = np.append(live[:-1] * np.diff(edges), 0.0)
     seconds = np.add.reduceat(pieces, np.searchsorted(edges, np.column_stack([low, high]).ravel()))[::2]
     seconds = np.where(seconds < _SLIVER, 0, seconds.round(6))
-    return seconds, (seconds > 0) | (has_strays & (not is_cut))
+    return seconds, (seconds > 0) | has_strays
 
 
 def covering_epochs(tables: Iterable[Table], length: EpochLength) -> Axis:
