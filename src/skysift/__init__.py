@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from skysift.analysis.background import background as background
     from skysift.analysis.distribution import Distribution as Distribution
     from skysift.analysis.fitting import fit as fit
+    from skysift.analysis.flares import flares as flares
     from skysift.analysis.likelihood import nll as nll
     from skysift.analysis.moments import moments as moments
     from skysift.analysis.mosaic.api import mosaic as mosaic
@@ -48,6 +49,7 @@ _HOMES = {
     "bin_events": "formats.events.binning",
     "connect": "cluster.connecting",
     "detect": "analysis.sources.detect",
+    "flares": "analysis.flares",
     "Distribution": "analysis.distribution",
     "fit": "analysis.fitting",
     "info": "cube.describing",

@@ -36,6 +36,7 @@ class Accessor:
     ts_map = _Method("skysift:ts_map")
     detect = _Method("skysift:detect")
     add_sources = _Method("skysift:add_sources")
+    flares = _Method("skysift:flares")
     background = _Method("skysift:background")
     fit = _Method("skysift:fit")
     mosaic = _Method("skysift:mosaic")

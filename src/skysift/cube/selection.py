@@ -15,6 +15,7 @@ from skysift import schema
 from skysift.config.options import Bands
 from skysift.cube.arrays import GATES, Broadcast, ModelError, Scalar, Usable, on_bands
 from skysift.cube.contents import Contents, CubeLike, check_structure, missing_variable
+from skysift.cube.unobserved import without_unobserved
 from skysift.kernels.pixels import MODEL_NOISE, BadPixel, Pixels
 from skysift.kernels.types import Floats
 from skysift.schema import Region, extent, place_in
@@ -280,6 +281,8 @@ def select(
             in_part = dim == "energy" and chosen is not None and len(chosen) < sizes[dim]
             if in_part or dim not in summed:
                 raise schema.ambiguous_model(contents.label, dim)
+    if "time" in summed and "time" not in arrays["model"].dims:
+        arrays = without_unobserved(arrays)
     if chosen is not None:
         arrays = {name: on_bands(array, chosen) for name, array in arrays.items()}
         coords = coords.isel(energy=list(chosen), missing_dims="ignore")

@@ -45,6 +45,9 @@ COMMANDS = {
         makes=TABLE,
     ),
     "add-sources": Command("skysift:add_sources", "Add a table's sources to the model.", makes="cube"),
+    "flares": Command(
+        "skysift:flares", "List the flares in a cube with epochs.", "flares", needs_output=False, makes=TABLE
+    ),
     "background": Command("skysift:background", "Estimate a model from the counts.", makes="cube"),
     "fit": Command(
         "skysift.analysis.fitting:fit_command",
