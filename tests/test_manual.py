@@ -25,6 +25,7 @@ PAGES = [
             "sources",
             "forward-model",
             "background",
+            "flares",
             "inputs",
             "mosaics",
             "regions",
