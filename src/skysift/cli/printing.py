@@ -11,6 +11,7 @@ from skysift.store.folder import without_credentials
 from skysift.wording import number_text, printable, some
 
 _EXACT = "The model is taken as exact."
+_DECIMALS = DECIMALS | {"time_min": 5, "time_max": 5}
 _DIGITS = {"flux": 4, "flux_err": 2} | dict.fromkeys(("significance", "index", "extent", "match_distance"), 3)
 _REASONS = {
     "no_position": "without a sky position",
@@ -90,23 +91,36 @@ def multiscale(summary: Mapping[str, Any]) -> None:
 
 
 def detect(summary: Mapping[str, Any]) -> None:
-    if rows := summary["strongest"]:
-        # One pair of sky coordinates leaves room for the fluxes, and an empty column says nothing.
-        hidden = {"glon", "glat"} | ({"excess"} if "flux" in rows[0] else set())
-        hidden |= {name for name in ("extent", "flags") if not any(row.get(name) for row in rows)}
-        names = [name for name in rows[0] if name not in hidden]
-        table(names, ([_source_cell(name, row[name]) for name in names] for row in rows))
-    if len(rows) < summary["sources"]:
-        click.echo(f"These are the strongest {len(rows)}. The table that -o writes has them all.")
+    _strongest(summary)
     click.echo(
         f"{some(summary['sources'], 'source')}. Chance alone would give about "
         f"{number_text(float(format(summary['expected_false'], '.2g')))}."
     )
 
 
+def flares(summary: Mapping[str, Any]) -> None:
+    _strongest(summary)
+    click.echo(
+        f"{summary['sources']:,} flare(s) in {summary['epochs']:,} epoch(s), weighted by "
+        f"{summary['weights']}. A steady sky gives at most {summary['expected_false']:.2g} on average."
+    )
+
+
+def _strongest(summary: Mapping[str, Any]) -> None:
+    if rows := summary["strongest"]:
+        hidden = set()
+        if "flux" in rows[0]:  # one pair of sky coordinates leaves it room, and an empty column says nothing
+            hidden = {name for name in ("extent", "flags") if not any(row[name] for row in rows)}
+            hidden |= {"glon", "glat", "excess"}
+        names = [name for name in rows[0] if name not in hidden]
+        table(names, ([_source_cell(name, row[name]) for name in names] for row in rows))
+    if len(rows) < summary["sources"]:
+        click.echo(f"These are the strongest {len(rows)}. The table that -o writes has them all.")
+
+
 def _source_cell(name: str, value: Any) -> Any:
-    if name in DECIMALS:
-        return f"{value:.{DECIMALS[name]}f}"
+    if name in _DECIMALS:
+        return f"{value:.{_DECIMALS[name]}f}"
     if name in _DIGITS:
         return number_text(float(f"{value:.{_DIGITS[name]}g}"))
     return value

@@ -11,13 +11,15 @@ _SHOWN = (
     *("time", *POSITION_COLUMNS, "excess", "significance", "flux", "flux_err", "index", "extent", "flags"),
     *("match_name", "match_distance", "matched"),
 )
+_OF_FLARES = (*POSITION_COLUMNS, "time_min", "time_max", "epoch", "epochs", "counts", "model", "significance")
 
 
 def summary_to_print(result: Any) -> dict[str, Any]:
     """That of a source table has its strongest rows too."""
     if not hasattr(result, "colnames"):
         return summary_of(result)
-    names = [name for name in _SHOWN if name in result.colnames]
+    wanted = _OF_FLARES if "span_min" in result.colnames else _SHOWN
+    names = [name for name in wanted if name in result.colnames]
     strongest = [{name: row[name].item() for name in names} for row in result[:STRONGEST]]
     return {**summary_of(result), "strongest": strongest}
 

@@ -54,7 +54,9 @@ class SumPixels(CubePass):
         return {}
 
     def _values(self, block: Block, data: BlockData) -> Iterable[NDArray[Any]]:
-        return data.pixels.cleaned()[:2]
+        counts, model, _ = data.pixels.cleaned()
+        # Counts where the template is 0 would be shared out among their neighbours.
+        return (counts if model.all() else counts * (model > 0)), model
 
 
 @dataclass(frozen=True, eq=False)
@@ -78,7 +80,7 @@ def read_window(array: Array, window: Window, cache: Cache) -> Floats:
     return values
 
 
-class Product(Derived):
+class Multiplied(Derived):
     """Two arrays multiplied by dimension name."""
 
     def __init__(self, first: Array, second: Array) -> None:
@@ -100,7 +102,7 @@ class Layers(Derived):
         return np.stack([array.read(region, cache) for array in self.inputs])
 
 
-class Interpolated(Derived):
+class AtPixels(Derived):
     """An array on cells, at the pixels that they were made from."""
 
     def __init__(self, array: Array, cells: Coarsening) -> None:
@@ -122,4 +124,4 @@ class Interpolated(Derived):
 
 
 def interpolated(array: Array, cells: Coarsening) -> Array:
-    return array if cells.factor == 1 else Interpolated(array, cells)
+    return array if cells.factor == 1 else AtPixels(array, cells)

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from skysift.analysis.background.cells import (
     LAYER,
     Layers,
-    Product,
+    Multiplied,
     SumCells,
     SumPixels,
     interpolated,
@@ -21,6 +21,7 @@ from skysift.analysis.background.levels import (
     LevelledPass,
     Levels,
     PlaneLevel,
+    PlaneMoments,
     PlaneSums,
     level_of,
     levels_of,
@@ -90,7 +91,7 @@ def _parted(cells: Cube, sources: Array) -> Cube:
     kinds = {"": Usable([], [sources]), "source_": sources}
     return cells.with_arrays(
         {
-            kind + name: Product(array, where)
+            kind + name: Multiplied(array, where)
             for kind, where in kinds.items()
             for name, array in cells.arrays.items()
         }
@@ -105,7 +106,7 @@ def _estimate(runner: Runner, cells: Cube, pyramid: Pyramid) -> tuple[Array, Lev
     cubes = [cells]
     for grid in pyramid.grids[1:]:
         cubes.append(cells.with_arrays(runner.stage(SumCells(cubes[-1], grid.cells))))
-    levels = levels_of(runner.summary(_CellSums(cubes[-1])), "time" in cells.sizes)
+    levels = levels_of(runner.summary(PlaneMoments(cubes[-1])), "time" in cells.sizes)
     wider: dict[str, Array] = {}
     for grid, cube in zip(reversed(pyramid.grids), reversed(cubes), strict=True):
         if not grid.windows:  # the first grid, where `min_radius` is wider than its cells serve
@@ -145,8 +146,12 @@ class _Refine(LevelledPass):
             if "estimate" in values:
                 estimate = np.stack([layer[plane] for layer in values["estimate"]])
             else:
-                ratio, variance = self.level(block, plane) or PlaneLevel(1.0, 1.0)
+                ratio, variance, scatter = self.level(block, plane) or PlaneLevel(1.0, 1.0)
                 estimate = np.stack([np.full(around.sky.shape, start) for start in (ratio, 0.0, variance)])
+                # Where no window reaches, the level stays, and is as good as it is for any other place.
+                estimate[2][around.window_sums([cells["model"] > 0], self.windows[0].radius)[0] < 0.5] += (
+                    scatter
+                )
             for size in self.windows:
                 _follow(size, around, cells, estimate)
             for name, layer in zip(_ESTIMATE, estimate, strict=True):
@@ -178,17 +183,6 @@ def _follow(
     pooled = around.window_sums([scatter, template, light], window.radius * POOLED)
     sums = (values.ravel() for values in (counts, expected, *pooled))
     follow_window(*sums, window.is_wide, window.hole is not None, window.is_smallest, layers)
-
-
-@dataclass(frozen=True, eq=False)
-class _CellSums(PlaneSums):
-    """Cells need no check, and their counts may be weighted."""
-
-    def values(self, block: Block, data: BlockData) -> tuple[Floats, Floats]:
-        counts, model = (
-            self.cube.arrays[name].read(block.region, data.cache) for name in ("counts", "model")
-        )
-        return counts, model
 
 
 @dataclass(frozen=True, eq=False)
