@@ -61,7 +61,7 @@ def aperture_table(cube: Cube, found: Table, pass_: Any) -> Table:
     )
     pixel, position, errors = rows.pop("pixel"), rows.pop("position").reshape(-1, 3), rows.pop("error")
     planes = {dim: rows.pop(dim) for dim in found.colnames if dim in rows and dim not in _MEANINGS}
-    columns = position_columns(geometry, pixel, position, in_pixels)
+    columns = _positions(geometry, pixel, position, in_pixels)
 
     # Photons are known only to their pixel, and a centroid's own bias is a small part of one.
     scale = pixel_degrees(geometry) or 1.0
@@ -75,7 +75,7 @@ def aperture_table(cube: Cube, found: Table, pass_: Any) -> Table:
 def fitted_table(cube: Cube, deblender: Deblender, found: Table, _: CubePass) -> Table:
     footprints, sources = deblender.footprints, as_sources(found)
     chart, geometry = footprints.forward.chart, cube.geometry
-    columns = position_columns(geometry, sources["pixel"], sources["point"], not chart.on_sphere)
+    columns = _positions(geometry, sources["pixel"], sources["point"], not chart.on_sphere)
     unit = (pixel_degrees(geometry) or 1.0) / chart.pixel_size
     columns["position_err"] = unit * np.sqrt(sources["major"] * sources["minor"])
     columns |= _excess(found["counts"].value, found["model"].value)
@@ -114,7 +114,7 @@ def _excess(counts: Any, model: Any) -> dict[str, Any]:
 
 def _position_angles(chart: Chart, sources: np.ndarray, columns: dict[str, Any]) -> Any:
     ahead = sources["point"] + 1e-3 * chart.pixel_size * sources["axis"]
-    ahead = position_columns(chart.geometry, sources["pixel"], ahead, not chart.on_sphere)
+    ahead = _positions(chart.geometry, sources["pixel"], ahead, not chart.on_sphere)
     if "ra" in columns:
         ends = (np.radians(place[name]) for place in (columns, ahead) for name in ("ra", "dec"))
         return position_angle(*ends).deg % 180
@@ -151,11 +151,11 @@ def position_columns(geometry: Geometry, pixel: Any, position: Any, in_pixels: b
     """The columns that say where rows are, from their pixels and their (x, y, 0) or unit vectors."""
     return [
         Column(values, name, unit=_MEANINGS[name][0], description=_MEANINGS[name][1])
-        for name, values in position_columns(geometry, pixel, position, in_pixels).items()
+        for name, values in _positions(geometry, pixel, position, in_pixels).items()
     ]
 
 
-def position_columns(geometry: Geometry, pixel: Any, position: Any, in_pixels: bool) -> dict[str, Any]:
+def _positions(geometry: Geometry, pixel: Any, position: Any, in_pixels: bool) -> dict[str, Any]:
     lon, lat = lonlat_of(position.T)
     if isinstance(geometry, HealpixGeometry):
         cells = geometry.cells
