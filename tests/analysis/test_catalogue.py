@@ -9,8 +9,10 @@ from samples import make_cube, save
 from scipy.optimize import minimize
 from scipy.special import ndtr
 from skies import header, on_image
+from workflow.surveys import Survey
 
 import skysift
+from skysift.analysis.sources.deblending import Deblender
 
 SHAPE = (64, 72)
 
@@ -182,3 +184,39 @@ def test_the_terminal_shows_fluxes_and_says_when_it_cuts_the_list(cli, tmp_path)
     save(one_draw(light), tmp_path / "cube.zarr")
     text = cli("detect", "cube.zarr", "--psf", "gaussian:1.5px").stdout
     assert "flux_err" in text and "the strongest 20" in text and "24 sources" in text
+
+
+def test_a_local_change_refits_only_the_sources_near_it(tmp_path, tiny_blocks, monkeypatch):
+    y, x = 16 + 64 * np.indices((3, 3)).reshape(2, -1)
+    cube = one_draw(sum(200 * gaussian((160, 160), *at, 1.0) for at in zip(x, y, strict=True)))
+    survey = Survey(tmp_path)
+    cube.to_zarr(survey.cube, encoding={name: {"chunks": (32, 32)} for name in cube}, consolidated=False)
+    survey.describe("{name: sources, run: detect, psf: 'gaussian:1px'}")
+    survey.run()
+    survey.set((16, 16), 70, "counts")
+    fitted, refit = [], Deblender.refit
+
+    def watched(self, field, own, *others):
+        fitted.extend(own["point"][:, :2])
+        return refit(self, field, own, *others)
+
+    monkeypatch.setattr(Deblender, "refit", watched)
+    assert survey.run()["sources"]["summary"]["sources"] == 9
+    assert fitted and np.max(fitted) < 100
+    survey.check_against_scratch()
+
+
+def test_the_bright_efeds_cluster_is_extended(data):
+    folder = data / "erosita-efeds"
+    cube = skysift.read_fits(
+        counts=folder / "img_*",
+        exposure=folder / "expmap_*",
+        energy_edges="300,600,1100,1600,2200,3500,5000,7000eV",
+    )
+    psf = "king:12arcsec,1.8"
+    cube = skysift.background(cube.compute(), radius="10arcmin", min_radius="5arcmin", bands=[0, 1, 2, 3])
+
+    table = skysift.detect(cube, psf=psf, match=SkyCoord("09h21m21.2s +03d17m26s"))
+
+    row = table[table["match_distance"].argmin()]
+    assert row["matched"] and row["extent"] > 0 and row["ts_extent"] > 50

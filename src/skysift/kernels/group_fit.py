@@ -57,9 +57,9 @@ def fit_group(
     count = start.size
     free, active = np.empty(count, np.int64), np.empty(count, np.int64)
     size = 0
-    for i in range(count):
-        free[size] = i
-        size += low[i] < high[i]
+    for k in range(count):
+        free[size] = k
+        size += low[k] < high[k]
     free = free[:size]
     values, trial, step = start.copy(), start.copy(), np.zeros(count)
     pull, fisher, factor = np.zeros(count), np.zeros((count, count)), np.empty((size, size))

@@ -229,7 +229,13 @@ def test_a_source_in_the_overlap_has_its_flux_and_position(pixel_size):
     assert abs(flux / 3.0 - 1) < 0.03 and np.hypot(*millidegrees) < 1
     fit = skysift.fit(result, [Template(), PointSource(position=source)], psf="gaussian:0.03deg")
     assert abs(fit.total_flux / 3.0 - 1) < 0.03
-    assert abs(skysift.detect(result, psf="gaussian:0.03deg")["flux"][0] / 3.0 - 1) < 0.03
+    (row,) = skysift.detect(result, psf="gaussian:0.03deg")
+    assert abs(row["flux"] / 3.0 - 1) < 0.03
+    found = source.spherical_offsets_to(SkyCoord(row["ra"], row["dec"], unit="deg"))
+    assert (
+        np.hypot(*(np.array([a.deg for a in found]) - np.array(millidegrees) / 1e3))
+        < 0.3 * row["position_err"]
+    )
 
 
 def with_bands(cube, *edges):

@@ -15,7 +15,7 @@ from scipy.spatial import cKDTree
 from scipy.special import xlogy
 
 from skysift.analysis.sources.deblending import SOURCE, Deblender
-from skysift.analysis.sources.field import Field, full_reach
+from skysift.analysis.sources.field import Field, full_reach, pixels_within
 from skysift.analysis.sources.footprints import Footprints
 from skysift.analysis.sources.peak_search import EPOCH_GAP, PeakSearch
 from skysift.analysis.sources.ts_map import SourceFit
@@ -34,7 +34,7 @@ from skysift.store.layout import Index
 
 SOURCE_COLUMNS = {name: Variable(str(SOURCE[name].base)) for name in SOURCE.names or ()}
 _TILE = 128  # pixels on a side: parts within one share their field
-_PATCH_COST = 2000  # the pixels that take as long as the fixed work of a search
+_PATCH_COST = 10_000  # the pixels that take as long as the fixed work of a search
 _RINGS = 3  # of a core's width each, in which a source's residual is checked
 
 
@@ -81,7 +81,7 @@ class _Residual(BlockData):
     with_sources: Pixels
 
     @property
-    def pixels(self) -> Pixels:  # type: ignore[override]
+    def pixels(self) -> Pixels:
         return self.with_sources
 
 
@@ -129,11 +129,23 @@ class Seeds(SourceFit):
         work = np.sum((2 * (discs.radii + self._margin) / chart.pixel_size) ** 2 + _PATCH_COST)
         dim = "time" if sizes.get("time", 1) > 1 else max(chart.geometry.sizes, key=sizes.__getitem__)
         if math.prod(sizes.values()) <= work:
-            yield region, discs
+            if box := self._box(region, discs):
+                yield box, discs
             return
         start, middle, stop = region[dim].start, region[dim].start + sizes[dim] // 2, region[dim].stop
         for half in (slice(start, middle), slice(middle, stop)):
             yield from self._patches({**region, dim: half}, discs)
+
+    def _box(self, region: dict[str, slice], discs: Discs) -> dict[str, slice] | None:
+        """The least part of a region that holds its pixels within the discs, if there are any."""
+        chart = self.source.forward.chart
+        numbers = chart.pixels_in(region)
+        inside = numbers[pixels_within(chart.mesh(numbers), discs.centres[:, :3], discs.radii)]
+        if not inside.size:
+            return None
+        sizes = chart.geometry.sizes
+        places = zip(sizes, np.unravel_index(inside, tuple(sizes.values())), strict=True)
+        return region | {dim: slice(int(at.min()), int(at.max()) + 1) for dim, at in places}
 
     def _peaks(self, block: Block, data: BlockData) -> tuple[np.ndarray, int]:
         """Also gives the number of pixels tested."""
@@ -176,7 +188,7 @@ class Seeds(SourceFit):
             by_epoch[epoch - epochs.start] += added[:, field.of_place]
         return _Residual(data.cube, data.area, cache, data.pixels._replace(model=model))
 
-    @property
+    @cached_property
     def _margin(self) -> float:
         """How far beyond a block the pixels lie that decide its seeds."""
         assert self.nearby is not None

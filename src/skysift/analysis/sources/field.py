@@ -88,13 +88,7 @@ class Field:
 
     def within(self, points: Floats, radii: Floats) -> Indices:
         """The pixels in any of some discs, in rising order."""
-        found = np.empty(len(self.numbers) + 1, np.int64)
-        discs = [
-            found[: find_pixels(self.mesh, np.array(point), float(radius), found)].copy()
-            for point, radius in zip(points, radii, strict=True)
-        ]
-        pixels = np.sort(np.concatenate(discs))
-        return pixels[np.diff(pixels, prepend=-1) > 0]
+        return pixels_within(self.mesh, points, radii)
 
     def distances(self, point: Floats, pixels: Indices) -> Floats:
         offsets = self.mesh.centres[pixels, :3] - point
@@ -105,6 +99,16 @@ class Field:
         exposure = self.exposure if pixels is None else self.exposure.take(pixels, axis=1)
         light = exposure * (light_on(self.forward, self.mesh, sources, pixels) if exposure.size else 0.0)
         return light if len(light) == len(self.counts) else light.sum(axis=0, keepdims=True)
+
+
+def pixels_within(mesh: Mesh, points: Floats, radii: Floats) -> Indices:
+    found = np.empty(len(mesh.order) + 1, np.int64)
+    discs = [
+        found[: find_pixels(mesh, np.array(point), float(radius), found)].copy()
+        for point, radius in zip(points, radii, strict=True)
+    ]
+    pixels = np.sort(np.concatenate(discs))
+    return pixels[np.diff(pixels, prepend=-1) > 0]
 
 
 def light_on(forward: ForwardModel, mesh: Mesh, sources: np.ndarray, pixels: Indices | None = None) -> Floats:
