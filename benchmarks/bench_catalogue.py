@@ -45,7 +45,7 @@ def crowds():
 
 def blank_skies():
     row = table("Blank skies", "PSF", "counts a pixel", "min_ts", "rows", "expected_false")
-    for psf, level in ((KING, 0.1), ("gaussian:1px", 0.1), ("gaussian:2px", 5.0)):
+    for psf, level in ((KING, 0.1), ("gaussian:1px", 0.1), ("gaussian:1.5px", 0.002), ("gaussian:2px", 5.0)):
         cube = draws(np.zeros((1024, 1024)), 1, 13, level)
         for min_ts in (12, 16):
             found = skysift.detect(cube, psf=psf, min_ts=min_ts)

@@ -33,6 +33,7 @@ from skysift.analysis.sources.ts_map import source_fits
 from skysift.analysis.tallies import check_totals
 from skysift.analysis.trials import law_of
 from skysift.cube.selection import Cube
+from skysift.engine.passes import Summary
 from skysift.engine.runners import Runner
 from skysift.kernels.types import Floats, Indices
 from skysift.sky.lengths import Length
@@ -61,6 +62,7 @@ class Cataloguer:
         search = self._first_search(runner)
         result = runner.run(search)
         warnings, tested = check_totals(self.cube, result.summary["totals"]), result.summary["tested"]
+        levels = self._levels(result.summary["totals"])
         known, unsettled, searches = np.zeros(0, SOURCE), np.zeros(0, bool), 1
         tries: Counter[tuple[int, int]] = Counter()
         while True:
@@ -89,7 +91,7 @@ class Cataloguer:
         told = {
             "sources": len(parts),
             "tested": tested,
-            "expected_false": by_fits(self.deblender, tested),
+            "expected_false": by_fits(self.deblender, tested, levels, self.index),
             "min_ts": self.deblender.min_ts,
             **law_of(self.cube),
             "separation": str(self.separation or self.footprints.as_length(self.footprints.core)),
@@ -97,6 +99,12 @@ class Cataloguer:
             "warnings": warnings,
         }
         return [Checks(self.cube, self.footprints, search.exposure, search.scales, known, parts, told)]
+
+    def _levels(self, totals: Summary) -> Floats:
+        """The mean model in a usable pixel of each plane."""
+        bands = range(self.cube.sizes.get("energy", 0))
+        rows = [totals["energy"][str(band)] for band in bands] or [totals["all"]]
+        return np.array([model / max(tested, 1) for tested, _, model in rows])
 
     def _first_search(self, runner: Runner) -> Seeds:
         footprints = self.footprints

@@ -106,19 +106,6 @@ class Footprints:
         """The share of a point source's light within some radii."""
         return 1 - np.interp(radii, self._profile[0], self._profile[2])
 
-    @cached_property
-    def roughness(self) -> float:
-        """The variance of the slope, per pixel and along one axis, of noise that the PSF has smoothed."""
-        radii, light, _ = self._profile
-        steps = np.linspace(0, self.forward.least_reach, 400) / self.forward.chart.pixel_size
-        if isinstance(psf := self.forward.psf, ImagePsf):
-            image = np.pad(np.average(psf.images, 0, self._weights), 1)
-            slopes = sum(np.sum((np.diff(image, axis=i) / psf.steps[i]) ** 2) for i in (0, 1))
-            return float(slopes / np.sum(image**2) / 2)
-        profile = np.interp(steps * self.forward.chart.pixel_size, radii, light)
-        variance = np.dot(profile**2, steps) / np.dot(np.gradient(profile, steps) ** 2, steps)
-        return float(0.5 / (variance + 1 / 12))  # the pixel smooths too
-
     @property
     def _weights(self) -> Floats:
         return np.array(self.shares if len(self.forward.psf) > 1 else [1.0])
