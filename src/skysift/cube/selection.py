@@ -1,6 +1,7 @@
 """A cube as a pass sees it: chosen bands and variables, one mask, and sums already taken."""
 
 import contextlib
+import inspect
 import itertools
 import math
 from collections.abc import Iterator, Mapping, Sequence
@@ -291,7 +292,8 @@ def select(
         schema.check_disjoint(contents.label, coords, dim)
     count = arrays["counts"].sizes.get("energy", 1)
     edges = log_edges(coords, count)
-    shares = (1 / count,) * count if edges is None else tuple(band_shares(edges, float(index))[0].tolist())
+    in_python = inspect.unwrap(band_shares)  # not worth compiling for a scan
+    shares = (1 / count,) * count if edges is None else tuple(in_python(edges, float(index))[0].tolist())
     return Cube(
         contents.label, arrays, chosen, summed, shares, schema.summed_coords(coords, summed), contents
     )
