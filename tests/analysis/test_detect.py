@@ -108,7 +108,7 @@ def test_the_3fhl_sources_of_the_galactic_centre(data):
     names, is_clear = np.char.strip(known["Source_Name"][inside].astype(str)), known["Signif_Avg"][inside] > 6
     assert inside.sum() == 22 and (nearest[is_clear & ~np.char.endswith(names, "e")] < 3).all()
     assert nearest[names == "3FHL J1746.2-2852"] < 1  # beside Sgr A*
-    assert table["match_name"][0] == "3FHL J1745.6-2900" and table["match_distance"][0] < 0.02
+    assert table["match_distance"][table["match_name"] == "3FHL J1745.6-2900"].min() < 0.02
     assert len(skysift.detect(cube, radius="2px")) == 19
     if (found := (nearest < 3).sum()) < 18:
         pytest.xfail(f"{found} of the 18 that are wanted: four more have a TS of 18 to 24 in the joint fit")

@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 from skysift.analysis.background.cells import SumPixels
 from skysift.analysis.background.result import ScaleTemplate
 from skysift.analysis.sources.catalogue import Cataloguer
-from skysift.analysis.sources.catalogue_passes import Discs, as_rows, in_space, meet_region
+from skysift.analysis.sources.catalogue_passes import SourceDiscs, as_rows, in_space, meet_region
 from skysift.analysis.sources.deblending import Deblender
 from skysift.analysis.sources.field import full_reach, light_on
 from skysift.analysis.sources.footprints import Footprints
@@ -76,7 +76,9 @@ class SumWithoutSources(SumPixels):
 
     def _near(self, block: Block) -> np.ndarray:
         sources, chart = self.fitted.sources, self.fitted.forward.chart
-        return sources[meet_region(chart, self.region(block), Discs(in_space(sources), full_reach(sources)))]
+        return sources[
+            meet_region(chart, self.region(block), SourceDiscs(in_space(sources), full_reach(sources)))
+        ]
 
     def _values(self, block: Block, data: BlockData) -> Iterable[NDArray[Any]]:
         counts, template = super()._values(block, data)

@@ -16,10 +16,10 @@ from scipy.sparse.csgraph import connected_components
 
 from skysift.analysis.sources.catalogue_passes import (
     Checks,
-    Discs,
     Part,
     Refit,
     Seeds,
+    SourceDiscs,
     as_sources,
     in_space,
     pairs_within,
@@ -126,9 +126,9 @@ class Cataloguer:
 
     def _settled(
         self, known: np.ndarray, unsettled: np.ndarray, search: Seeds, runner: Runner
-    ) -> tuple[np.ndarray, np.ndarray, Discs]:
+    ) -> tuple[np.ndarray, np.ndarray, SourceDiscs]:
         """Refit until no source moves another. Also gives those that still do, and where to search again."""
-        footprints, changed = self.footprints, [Discs(np.zeros((0, 4)), np.zeros(0))]
+        footprints, changed = self.footprints, [SourceDiscs(np.zeros((0, 4)), np.zeros(0))]
         for _ in range(_MOST_REFITS):
             order = np.lexsort((*known["point"].T, known["pixel"], known["epoch"]))
             known, unsettled = known[order], unsettled[order]
@@ -149,13 +149,13 @@ class Cataloguer:
             news = np.where(rows["is_new"], np.sqrt(fitted["ts"].clip(0)), change) * ~was_seed
             discs = self._discs(fitted, news, _RISE)
             wider = discs.radii + footprints.of(search.search.separation)
-            changed.append(Discs(discs.centres[news > _RISE], wider[news > _RISE]))
-        return known, unsettled, Discs(*map(np.concatenate, zip(*changed, strict=True)))
+            changed.append(SourceDiscs(discs.centres[news > _RISE], wider[news > _RISE]))
+        return known, unsettled, SourceDiscs(*map(np.concatenate, zip(*changed, strict=True)))
 
-    def _discs(self, sources: np.ndarray, change: Floats, least: float) -> Discs:
+    def _discs(self, sources: np.ndarray, change: Floats, least: float) -> SourceDiscs:
         """Where changes of so many σ may be felt as `least` σ."""
         radii = self.footprints.overlap_radii(sources, least / np.maximum(change, least))
-        return Discs(in_space(sources), np.minimum(radii, full_reach(sources)) * (change > least))
+        return SourceDiscs(in_space(sources), np.minimum(radii, full_reach(sources)) * (change > least))
 
     def _listed(self, known: np.ndarray) -> Indices:
         """The rows that no stronger one within the user's `separation` hides."""

@@ -61,12 +61,12 @@ def pairs_within(centres: Floats, radii: Floats, points: Floats) -> tuple[Indice
     return np.repeat(np.arange(len(sizes)), sizes), np.array([i for near in found for i in near], np.int64)
 
 
-class Discs(NamedTuple):
+class SourceDiscs(NamedTuple):
     centres: Floats  # as from `in_space`
     radii: Floats
 
 
-def meet_region(chart: Chart, region: dict[str, slice], discs: Discs) -> np.ndarray:
+def meet_region(chart: Chart, region: dict[str, slice], discs: SourceDiscs) -> np.ndarray:
     """Which discs may touch a region."""
     centre, radius = chart.ball(region)
     epochs, own = region.get("time", slice(0, 1)), np.rint(discs.centres[:, 3] / EPOCH_GAP)
@@ -94,7 +94,7 @@ class Seeds(SourceFit):
     least_ts: float
     index: float
     known: np.ndarray
-    changed: Discs | None
+    changed: SourceDiscs | None
 
     @property
     def columns(self) -> Mapping[str, Variable]:
@@ -121,7 +121,9 @@ class Seeds(SourceFit):
             out.add_rows(**as_rows(seeds[np.unique(pairs_within(*discs, in_space(seeds))[1])]))
         return {}
 
-    def _patches(self, region: dict[str, slice], discs: Discs) -> Iterator[tuple[dict[str, slice], Discs]]:
+    def _patches(
+        self, region: dict[str, slice], discs: SourceDiscs
+    ) -> Iterator[tuple[dict[str, slice], SourceDiscs]]:
         """Parts of a region that hold all its pixels within the discs. It is halved while that saves work."""
         if not len((discs := self._discs_near(region, discs)).radii):
             return
@@ -136,7 +138,7 @@ class Seeds(SourceFit):
         for half in (slice(start, middle), slice(middle, stop)):
             yield from self._patches({**region, dim: half}, discs)
 
-    def _box(self, region: dict[str, slice], discs: Discs) -> dict[str, slice] | None:
+    def _box(self, region: dict[str, slice], discs: SourceDiscs) -> dict[str, slice] | None:
         """The least part of a region that holds its pixels within the discs, if there are any."""
         chart = self.source.forward.chart
         numbers = chart.pixels_in(region)
@@ -194,12 +196,12 @@ class Seeds(SourceFit):
         assert self.nearby is not None
         return sum(self.footprints.of(part) for part in (self.nearby.reach, self.nearby.halo) if part)
 
-    def _discs_near(self, region: dict[str, slice], discs: Discs) -> Discs:
+    def _discs_near(self, region: dict[str, slice], discs: SourceDiscs) -> SourceDiscs:
         near = meet_region(self.source.forward.chart, region, discs)
-        return Discs(discs.centres[near], discs.radii[near])
+        return SourceDiscs(discs.centres[near], discs.radii[near])
 
     def _known_near(self, region: dict[str, slice], known: np.ndarray) -> np.ndarray:
-        discs = Discs(in_space(known), full_reach(known) + 1.5 * self._margin)  # a stamp has corners
+        discs = SourceDiscs(in_space(known), full_reach(known) + 1.5 * self._margin)  # a stamp has corners
         return known[meet_region(self.source.forward.chart, region, discs)]
 
 
