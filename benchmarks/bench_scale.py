@@ -18,6 +18,7 @@ from skysift.engine.grid import Grid
 from skysift.engine.passes import Pass
 from skysift.engine.tasks import Sink
 
+SCAN_NANOSECONDS = 8.0  # what a scan tells the engine that a voxel costs
 TINY = "--tiny" in sys.argv  # only shows that the script works
 
 
@@ -142,7 +143,7 @@ def tasks():
             voxel = best(lambda: skysift.scan(cube, output=out), 3, removing(out)).wall / sky.counts.size
         # What a task of a large scan holds, at the speed just measured.
         large = grid.tiled_grid({"energy": 100, "y": 1 << 16, "x": 1 << 16})
-        task = scheduling.run_length(large, Pass.nanoseconds) * math.prod(large.block_shape) * voxel
+        task = scheduling.run_length(large, SCAN_NANOSECONDS) * math.prod(large.block_shape) * voxel
         step = Idle(Grid(("x",), (count,), (1,), (1,)), bytes(4000))
         with skysift.connect(local(folder, 2)):
             cost = best(lambda: scheduling.execute(step, Sink(), "idle"), 2).cpu / count
