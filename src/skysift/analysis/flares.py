@@ -37,12 +37,11 @@ from skysift.kernels.light_curves import store_epochs, suspects
 from skysift.kernels.types import Floats, Indices
 from skysift.schema import Region, Variable, check_disjoint, has_edges
 from skysift.sky.geometry import Geometry
-from skysift.sky.image import ImageGeometry
 from skysift.sky.lengths import Length, LengthLike, length
 from skysift.sky.neighbours.base import TOLERANCE
 from skysift.sky.neighbours.choosing import for_discs
 from skysift.sky.neighbours.members import discs_of
-from skysift.sky.scales import in_degrees, pixel_degrees
+from skysift.sky.scales import across_rim, in_degrees, pixel_degrees
 from skysift.sky.sphere import chord
 from skysift.store.arrays import Cache
 
@@ -88,9 +87,8 @@ def flares(
     """
     selected = on_exposure(select(cube, bands, sum_bands=True, needs_model=False))
     _check_cube(selected)
-    geometry, size = selected.geometry, length(radius)
-    if isinstance(geometry, ImageGeometry) and size.in_pixels and geometry.has_rim():
-        size = Length(in_degrees(size, geometry), False)  # the grid does not join the sky's rims
+    geometry = selected.geometry
+    size = across_rim(length(radius), geometry)
     nearby = for_discs(geometry, size)
 
     def passes(runner: Runner) -> list[Pass]:

@@ -10,7 +10,7 @@ import numpy as np
 from skysift import schema
 from skysift.analysis.tallies import Planes, tally, totals_warnings
 from skysift.analysis.trials import apertures, law_of
-from skysift.config.options import Bands, Option, Overwrite, SumBands, SumTime, number
+from skysift.config.options import Bands, Option, Overwrite, SumBands, SumTime, probability
 from skysift.cube.contents import CubeArgument
 from skysift.cube.selection import Cube, select
 from skysift.engine.cube_passes import BlockData, CubePass
@@ -55,7 +55,7 @@ def ps_map(
         float,
         Option(
             "The summary counts the pixels with p < alpha.",
-            number("above 0 and at most 1", lambda alpha: 0 < alpha <= 1),
+            probability,
             "A",
         ),
     ] = 1e-6,

@@ -176,11 +176,13 @@ def band_list(value: Any) -> list[int | slice]:
     return chosen
 
 
+probability = number("above 0 and at most 1", lambda p: 0 < p <= 1)
+
 Alpha = Annotated[
     float,
     Option(
         "The level of each test: reject where p < alpha/2.",
-        number("above 0 and at most 1", lambda a: 0 < a <= 1),
+        probability,
         "A",
     ),
 ]

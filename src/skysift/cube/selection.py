@@ -225,7 +225,8 @@ class Cube:
             bad &= ~np.isnan(self.read("counts", region, cache)) & ~np.isnan(
                 self.read("model", region, cache)
             )
-            for index in map(tuple, np.argwhere(bad)[:1].tolist()):
+            if bad.any():
+                index = tuple(np.argwhere(bad)[0].tolist())
                 raise BadPixel("uncertainty", index, float(sigma[index]))
         return use
 

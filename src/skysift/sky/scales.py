@@ -55,6 +55,13 @@ def in_degrees(size: Length, geometry: Geometry) -> float:
     return size.value * scale if size.in_pixels else size.value
 
 
+def across_rim(size: Length, geometry: Geometry) -> Length:
+    """`size` as an angle on an image that has a rim, since its grid does not join the sky's rims."""
+    if isinstance(geometry, ImageGeometry) and size.in_pixels and geometry.has_rim():
+        return Length(in_degrees(size, geometry), False)
+    return size
+
+
 def vectors_at(geometry: ImageGeometry, x: Any, y: Any) -> Floats:
     """Unit vectors at positions in the array; NaN off the sky."""
     lon, lat = geometry.lonlat(*geometry.in_parent(x, y))

@@ -47,10 +47,9 @@ from skysift.models.forward import ForwardModel
 from skysift.models.spectrum import SpectralIndex
 from skysift.schema import SPATIAL, Variable
 from skysift.sky.geometry import sky_of
-from skysift.sky.image import ImageGeometry
 from skysift.sky.lengths import Length, LengthLike, length
 from skysift.sky.neighbours.choosing import for_discs
-from skysift.sky.scales import in_degrees
+from skysift.sky.scales import across_rim
 
 MOST_SOURCES = 2_000_000
 
@@ -124,8 +123,7 @@ def _by_apertures(
     cube: Cube, radius: Length, separation: Length | None, alpha: float, correction: str
 ) -> Passes:
     geometry = cube.geometry
-    if isinstance(geometry, ImageGeometry) and radius.in_pixels and geometry.has_rim():
-        radius = Length(in_degrees(radius, geometry), False)  # the grid does not join the sky's rims
+    radius = across_rim(radius, geometry)
     search = PeakSearch.of(geometry, separation or radius * 2, radius * (1 / 1.5))
     nearby = for_discs(geometry, radius, search.halo)
 
